@@ -1,0 +1,65 @@
+"""How often strangers match at --fpir 0.01, and how many true matches that costs.
+
+    facedex ingest DATA/lfw --labels folders --model PACK --gallery G
+    python -m benchmarks.thresholds G
+
+Each split enrols the main faces of some people, less one photo of those who have several. Everyone else is a stranger.
+"""
+
+import sys
+
+import numpy as np
+import pyarrow as pa
+
+from index.search.strangers import fit_strangers
+from index.search.thresholds import score_at
+from index.store.parquet import vectors_of
+from index.store.view import View
+
+RATE = 0.01
+SPLITS = 5
+
+
+def split(vectors, people, size, labelled, seed):
+    random = np.random.default_rng(seed)
+    enrolled_people = random.permutation(people.max() + 1)[:size]
+    enrolled = np.isin(people, enrolled_people)
+    strangers = vectors[~enrolled]
+    photos = (np.flatnonzero(people == person) for person in enrolled_people)
+    mated = [random.choice(own) for own in photos if len(own) > 1]
+    enrolled[mated] = False
+    gallery, labels = vectors[enrolled], people[enrolled]
+
+    threshold = score_at(fit_strangers(gallery, labels if labelled else np.full(len(labels), -1)), RATE, len(gallery))
+    best = (strangers @ gallery.T).max(axis=1)
+    true = np.where(people[mated, None] == labels, vectors[mated] @ gallery.T, -1).max(axis=1)
+    return (
+        threshold,
+        (best >= threshold).mean(),
+        (true >= threshold).mean(),
+        (true >= np.quantile(best, 1 - RATE)).mean(),
+    )
+
+
+def main(gallery):
+    view = View.open(gallery)
+    rows = pa.concat_tables(view.searchable(view.stretches(), ["identity", "photo", "embedding"])).sort_by("photo")
+    rows = rows.filter(rows["identity"].is_valid())
+    vectors = vectors_of(rows, view.snapshot.recipe.dimension)
+    people = np.unique(rows["identity"].to_pylist(), return_inverse=True)[1]
+    print(
+        "| People | Labels | Threshold | Strangers matched | True matches kept | At the best threshold in hindsight |"
+    )
+    for size in (120, 300, 3000):
+        for labelled in (True, False):
+            threshold, *shares = np.mean(
+                [split(vectors, people, size, labelled, seed) for seed in range(SPLITS)], axis=0
+            )
+            print(
+                f"| {size:,} | {'yes' if labelled else 'no'} | {threshold:.3f} |",
+                *(f"{share:.1%} |" for share in shares),
+            )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,39 @@
+"""The command's entry point. Commands import what they need when they run, so that --help is quick."""
+
+import logging
+import sys
+
+import typer
+
+from flows.cli import evaluating, reading, writing
+from schemas.errors import FacedexError, UsageError
+
+app = typer.Typer(
+    help="Index your own photos for 1:N face search.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(writing.demo)
+app.command()(writing.ingest)
+app.command("import")(writing.import_vectors)
+app.command()(writing.reindex)
+app.command()(reading.search)
+app.command()(reading.compare)
+app.command()(reading.status)
+app.command()(reading.export)
+app.add_typer(evaluating.app, name="evaluate")
+
+
+def main(command: str | None = None) -> None:
+    """`command` is given by `python -m flows.NAME`."""
+    handler = logging.StreamHandler(sys.stderr)
+    for package in ("flows", "workers", "index"):
+        logger = logging.getLogger(package)
+        logger.handlers, logger.propagate = [handler], False
+        logger.setLevel(logging.INFO)
+    try:
+        app([command, *sys.argv[1:]] if command else None, prog_name="facedex")
+    except FacedexError as error:
+        print(f"facedex: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)

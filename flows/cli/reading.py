@@ -1,0 +1,100 @@
+"""The commands that only read a gallery."""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from flows.cli.options import DeviceFlag, Fpir, Gallery, Json, Model
+from flows.cli.output import show
+from schemas.errors import InputError, UsageError
+
+
+def search(
+    photos: Annotated[list[str] | None, Argument(metavar="PHOTO...", help="Every face in each is searched.")] = None,
+    vectors: Annotated[Path | None, Option(metavar="FILE.npy", help="Search each row instead of photos.")] = None,
+    k: Annotated[int | None, Option("--k", "-k", help="Hits for each face. Default: 10.")] = None,
+    fpir: Fpir = None,
+    identity: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Search only this identity. May be repeated.")
+    ] = None,
+    prefix: Annotated[str, Option(metavar="PATH", help="Search only photos whose path or URI starts with this.")] = "",
+    per_identity: Annotated[bool, Option("--per-identity", help="One hit for each identity.")] = False,
+    gallery: Gallery = None,
+    model: Model = None,
+    device: DeviceFlag = None,
+    json: Json = False,
+) -> None:
+    """Find the nearest faces in the gallery."""
+    if bool(photos) == bool(vectors):
+        raise UsageError("Give either photos or --vectors FILE.npy.")
+    from index.search.filters import Filter
+    from index.store.labels import identity_name
+    from index.store.vectors import read_npy
+    from index.store.view import View
+    from schemas.results import QueryResult, SearchResults
+    from schemas.settings import Settings
+    from workers.query.opening import open_searcher
+
+    settings = Settings.load(gallery=gallery, model=model, device=device, k=k, fpir=fpir)
+    view = View.open(settings.gallery)
+    only = Filter(tuple(map(identity_name, identity or ())), prefix)
+    with open_searcher(view, settings) as searcher:
+        run = partial(searcher.search, k=settings.k, fpir=settings.fpir, only=only, per_identity=per_identity)
+        if vectors:
+            faces = run(read_npy(vectors, view.snapshot.recipe.dimension))
+            results = [QueryResult(query=f"{vectors.name}[{row}]", faces=[face]) for row, face in enumerate(faces)]
+        else:
+            from workers.query.probes import Probes, search_photos
+
+            results = search_photos(Probes(view.snapshot.recipe, settings), photos or [], run)
+    show(SearchResults(results=results), json)
+    if missing := [photo for photo in photos or () if "://" not in photo and not Path(photo).expanduser().exists()]:
+        raise InputError(f"{missing[0]} does not exist.")
+
+
+def compare(
+    a: Annotated[str, Argument(help="A photo.")],
+    b: Annotated[str, Argument(help="Another photo.")],
+    fmr: Annotated[
+        float | None, Option(help="The share of pairs of different people that may match. Default: 0.001.")
+    ] = None,
+    gallery: Gallery = None,
+    model: Model = None,
+    device: DeviceFlag = None,
+    json: Json = False,
+) -> None:
+    """Say whether the main faces of two photos are the same person. Needs no gallery."""
+    from schemas.settings import Settings
+    from workers.enrolment import snapshot_or_blank
+    from workers.query.probes import Probes, compare_photos
+
+    settings = Settings.load(gallery=gallery, model=model, device=device, fmr=fmr)
+    snapshot = snapshot_or_blank(settings)
+    show(compare_photos(Probes(snapshot.recipe, settings), a, b, snapshot, settings.fmr), json)
+
+
+def status(gallery: Gallery = None, fpir: Fpir = None, json: Json = False) -> None:
+    """Show counts, the model, the index and the match threshold."""
+    from index.status import gallery_status
+    from index.store.view import View
+    from schemas.settings import Settings
+
+    settings = Settings.load(gallery=gallery, fpir=fpir)
+    show(gallery_status(View.open(settings.gallery), settings.fpir), json)
+
+
+def export(
+    file: Annotated[Path, Argument(help="The Parquet file to write.")],
+    photos: Annotated[bool, Option("--photos", help="Write the photo table instead of the face table.")] = False,
+    gallery: Gallery = None,
+    json: Json = False,
+) -> None:
+    """Write the live faces, or photos, to one Parquet file."""
+    from index.store.exporting import export_table
+    from index.store.view import View
+    from schemas.settings import Settings
+
+    view = View.open(Settings.load(gallery=gallery).gallery)
+    show(export_table(view, "photos" if photos else "faces", file), json)

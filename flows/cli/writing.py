@@ -1,0 +1,94 @@
+"""The commands that change a gallery."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from flows.cli.options import DeviceFlag, Gallery, Json, Model
+from flows.cli.output import show
+from schemas.errors import FacedexError
+from schemas.options import Quality
+
+
+def demo(
+    gallery: Annotated[
+        str | None, Option(metavar="URI", help="Keep the demo's gallery here. Default: a temporary folder.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Ingest sample photos, build an index, and search for photos that were held out."""
+    from flows.demo import run_demo
+
+    summary = run_demo(gallery)
+    show(summary, json)
+    if summary.correct < summary.held_out:
+        raise FacedexError("The demo named the wrong person for some photos.")
+
+
+def ingest(
+    source: Annotated[str, Argument(help="A folder or s3://bucket/prefix.")],
+    gallery: Gallery = None,
+    model: Model = None,
+    labels: Annotated[
+        str | None,
+        Option(
+            metavar="folders|FILE.csv",
+            help="Name each photo's main face by its top folder, or by a CSV of photo and identity.",
+        ),
+    ] = None,
+    quality: Annotated[
+        Quality | None, Option(help="Which faces to reject. Default: the gallery's level, or standard.")
+    ] = None,
+    min_face: Annotated[
+        int | None,
+        Option(
+            metavar="PX", help="The smallest face to look for. Default: 40, with a quicker first look at large photos."
+        ),
+    ] = None,
+    device: DeviceFlag = None,
+    json: Json = False,
+) -> None:
+    """Add the new and changed photos under a folder or an S3 prefix."""
+    from flows.ingest import ingest as flow
+    from flows.running import start
+
+    show(start(flow, source, gallery, model, labels, quality, min_face, device), json)
+
+
+def import_vectors(
+    file: Annotated[Path, Argument(help="Parquet with the columns photo, embedding and, if wanted, identity.")],
+    gallery: Gallery = None,
+    model: Annotated[
+        str | None,
+        Option(metavar="PACK", help="The pack that made the vectors. A new gallery needs it to take photos."),
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Add vectors that were made elsewhere."""
+    from flows import importing
+    from schemas.settings import Settings
+
+    show(importing.import_vectors(file, Settings.load(gallery=gallery, model=model)), json)
+
+
+def reindex(
+    gallery: Gallery = None,
+    full: Annotated[bool, Option("--full", help="Train again and rebuild every shard.")] = False,
+    shard_size: Annotated[int | None, Option(metavar="N", help="The most faces in one shard.")] = None,
+    plan: Annotated[
+        int | None, Option(metavar="N", min=1, max=10**12, help="Only print the sizing for N faces.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Build and publish a release of the index."""
+    if plan:
+        from flows.sizing import sizing
+        from schemas.settings import Settings
+
+        show(sizing(plan, Settings.load(gallery=gallery, shard_size=shard_size)), json)
+        return
+    from flows.reindex import reindex as flow
+    from flows.running import start
+
+    show(start(flow, gallery, full, shard_size), json)

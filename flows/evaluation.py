@@ -1,0 +1,24 @@
+"""Setting up an evaluation: which pack, and who runs it."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from schemas.settings import Settings
+from workers.cluster.mapping import cluster_map
+from workers.enrolment import gallery_pack, snapshot_or_blank
+from workers.learning.embedding import load_pipeline
+from workers.learning.protocols import Evaluator
+
+_TASKS_WORTH_A_RAY = 8
+
+logger = logging.getLogger(__name__)
+
+
+@contextmanager
+def evaluator_for(settings: Settings) -> Iterator[Evaluator]:
+    model = gallery_pack(snapshot_or_blank(settings).recipe, settings.model).location
+    load_pipeline(model)  # downloads and conversions happen here, once
+    logger.info("Evaluating %s", model)
+    with cluster_map(least_tasks=_TASKS_WORTH_A_RAY) as run:
+        yield Evaluator(model, run)

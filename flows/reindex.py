@@ -1,0 +1,41 @@
+"""The reindex flow: build a release of the index and publish it."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+
+from prefect import flow
+
+from flows.running import report, step
+from index.parallel import Result, Task
+from index.search.build import build_release
+from index.search.calibration import recalibrate
+from index.store.job import Job
+from index.store.objects import open_objects
+from schemas.results import ReindexSummary
+from schemas.settings import Settings
+from workers.cluster.mapping import cluster_map
+
+_WORTH_A_LOCAL_RAY = 500_000  # faces; fewer are indexed in less time than Ray saves
+
+
+@flow(name="reindex")
+def reindex(gallery: str | None = None, full: bool = False, shard_size: int | None = None) -> ReindexSummary:
+    """Index the faces that are new since the last release, or with `full` all of them afresh."""
+    settings = Settings.load(gallery=gallery, shard_size=shard_size)
+    with Job(open_objects(settings.gallery)) as job:
+        faces = job.head.faces - (0 if full else job.head.release.faces)
+        with cluster_map(least_tasks=2 if faces >= _WORTH_A_LOCAL_RAY else math.inf) as run:
+
+            def run_as_task(function: Callable[[Task], Result], tasks: Sequence[Task], /) -> Iterable[Result]:
+                return step(run, function.__name__)(function, tasks)
+
+            summary = build_release(job, run_as_task, full, settings.shard_size)
+        step(recalibrate)(job, True)
+    report("reindex-summary", summary)
+    return summary
+
+
+if __name__ == "__main__":
+    from flows.cli.app import main
+
+    main("reindex")

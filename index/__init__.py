@@ -1,0 +1,1 @@
+"""The gallery: its storage and its search index."""

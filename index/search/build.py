@@ -1,0 +1,135 @@
+"""Building a release: train once, fill shards side by side, tune, publish in one commit."""
+
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from index.parallel import MapFunction
+from index.search import receipts
+from index.search.layout import Filling, Layout, fresh_layout, incremental_layout, starts_afresh
+from index.search.plan import shard_size_for
+from index.search.quantizer import LEAST_SAMPLE, SAMPLE_A_LIST, Quantizer, train
+from index.search.shard import Batch, OpenShard, write_shard
+from index.search.tuning import tune
+from index.store.blobs import local_blob, store_blob
+from index.store.job import Job
+from index.store.parquet import vectors_of
+from index.store.sampling import sample_faces
+from index.store.segments import file_name
+from index.store.view import View
+from schemas.log import Change, Release, Shard, Training
+from schemas.results import ReindexSummary
+from schemas.settings import Settings
+from schemas.tables import HITS
+
+_RETUNE_GROWTH = 1.25
+
+
+def build_release(job: Job, run: MapFunction, full: bool = False, shard_size: int | None = None) -> ReindexSummary:
+    """Index the job's view. Faces that die meanwhile stay dead, since the release holds their serials."""
+    started = time.monotonic()
+    view, old = job.view, job.view.snapshot.release
+    steps = _Steps(view, job.id)
+    layout = _layout(steps, run, full, shard_size)
+
+    training = layout.training
+    if layout.lists and not training:
+        (training,) = run(steps.train, [layout.lists])
+    filled = list(run(steps.fill, [(filling, training) for filling in layout.fillings]))
+    shards = [*layout.kept, *(shard for shard, _ in filled if shard)]
+
+    tuning = old.tuning if layout.training else None
+    if training and (not tuning or sum(shard.faces for shard in shards) > _RETUNE_GROWTH * tuning.faces):
+        tuning = tune(view, training, shards, run)
+
+    release = Release(covers=view.snapshot.next_serial, shards=tuple(shards), training=training, tuning=tuning)
+    if layout.fillings or len(shards) != len(old.shards):
+        # Of two builds that race, the one that covers more stands.
+        job.publish(lambda head: Change(release=release) if head.release.covers <= release.covers else None)
+        receipts.forget_all(job.objects)
+    return ReindexSummary(
+        faces=view.snapshot.faces,
+        shards=len(shards),
+        shards_built=sum(1 for shard, reused in filled if shard and not reused),
+        shards_reused=sum(reused for _, reused in filled),
+        retrained=bool(training and not layout.training),
+        index=release.kind,
+        lists=layout.lists,
+        probes=tuning.probes if tuning else 0,
+        recall=tuning.recall if tuning else 1.0,
+        seconds=round(time.monotonic() - started, 2),
+    )
+
+
+def _layout(steps: "_Steps", run: MapFunction, full: bool, shard_size: int | None) -> Layout:
+    view, old = steps.view, steps.view.snapshot.release
+    size = shard_size or shard_size_for(view.snapshot.faces)
+    if full or any(shard.faces > size for shard in old.shards):
+        return fresh_layout(view, size)
+    if old.training and not starts_afresh(view):
+        live = list(run(steps.count_live, old.shards)) if len(view.dead) else [shard.faces for shard in old.shards]
+        return incremental_layout(view, old.training, size, live)
+    if not old.training and old.faces == view.snapshot.faces and not view.stretches(old.covers):
+        return Layout(0, None, list(old.shards), [])
+    return fresh_layout(view, size)
+
+
+@dataclass(frozen=True)
+class _Steps:
+    """The work that is shared out. Each step reads its own inputs, and returns only the names of files."""
+
+    view: View
+    job: str
+
+    def train(self, lists: int) -> Training | None:
+        def sample(count: int) -> Iterator[np.ndarray]:
+            return (vectors_of(rows, self._dimension) for rows in sample_faces(self.view, count, ["embedding"]))
+
+        def make() -> Training:
+            first = np.concatenate(list(sample(LEAST_SAMPLE)))
+            quantizer, spread = train(first, sample(max(LEAST_SAMPLE, SAMPLE_A_LIST * lists)), lists)
+            with tempfile.TemporaryDirectory() as folder:
+                quantizer.save(path := Path(folder, "training"))
+                blob = store_blob(self.view.objects, file_name(self.job, "training"), path)
+            return Training(file=blob, lists=lists, faces=self.view.snapshot.faces, imbalance=spread)
+
+        self.view.require_lease(self.job)
+        inputs = f"{lists} lists to follow {self.view.snapshot.release.training}"
+        return receipts.once(self.view.objects, self.job, Training, inputs, make)[0]
+
+    def fill(self, task: tuple[Filling, Training | None]) -> tuple[Shard | None, bool]:
+        filling, training = task
+        objects = self.view.objects
+
+        def make() -> Shard | None:
+            quantizer = Quantizer.load(local_blob(objects, training.file, self._cache)) if training else None
+            scratch = objects.local_path(f"data/{self.job}") or self._cache / "scratch"
+            return write_shard(objects, self.job, self._batches(filling), quantizer, scratch)
+
+        self.view.require_lease(self.job)
+        return receipts.once(objects, self.job, Shard, f"{filling} under {training and training.file.sha256}", make)
+
+    def count_live(self, shard: Shard) -> int:
+        return int(self._open(shard).live(self.view.dead).sum())
+
+    def _batches(self, filling: Filling) -> Iterator[Batch]:
+        for shard in map(self._open, filling.shards):
+            for vectors, rows in shard.blocks(np.flatnonzero(shard.live(self.view.dead))):
+                yield shard.faces[rows[0] : rows[-1] + 1].take(rows - rows[0]), vectors
+        for table in self.view.searchable(filling.stretches, [*HITS.names, "embedding"]):
+            yield table.select(HITS.names), vectors_of(table, self._dimension)
+
+    def _open(self, shard: Shard) -> OpenShard:
+        return OpenShard(self.view.objects, shard, self._dimension, self._cache)
+
+    @property
+    def _dimension(self) -> int:
+        return self.view.snapshot.recipe.dimension
+
+    @property
+    def _cache(self) -> Path:
+        return Settings.load().cache  # of the machine that runs the step

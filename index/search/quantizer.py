@@ -1,0 +1,143 @@
+"""What is trained once and shared by all shards: a projection, the lists' centroids and the codebooks."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import faiss
+import numpy as np
+
+from index.search import gpu
+from index.search.plan import CODED_DIMENSIONS, FLAT_ASSIGNMENT_LISTS, SUBQUANTIZERS
+from schemas.arrays import Floats, Ints
+
+SAMPLE_A_LIST = 32
+LEAST_SAMPLE = 20_000
+_VARIANCE_KEPT = 0.9
+_ROUNDS = 4  # of k-means; faces form no tight clusters, so more gain nothing
+
+
+@dataclass(frozen=True)
+class Quantizer:
+    mean: Floats  # (dimension,)
+    axes: Floats  # (dimension, coded)
+    centroids: Floats  # (lists, coded), all of one length, so the inner product picks the nearest
+    codebooks: Floats  # flat, as FAISS holds them
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        with np.load(path) as arrays:
+            return cls(**arrays)
+
+    def save(self, path: Path) -> None:
+        with path.open("wb") as file:
+            np.savez(file, **{field.name: getattr(self, field.name) for field in fields(self)})
+
+    def project(self, vectors: Floats) -> Floats:
+        return _projected(vectors, self.mean, self.axes)
+
+    def assign(self, projected: Floats) -> Ints:
+        """The list that each face is stored in."""
+        return _nearest(self._assigner, projected)
+
+    def probe(self, projected: Floats, count: int) -> tuple[Floats, Ints]:
+        """The scores and numbers of the lists that each query scans, in no order."""
+        scores = projected @ self.centroids.T
+        lists = np.argpartition(scores, -count, axis=1)[:, -count:]
+        return np.take_along_axis(scores, lists, axis=1), np.ascontiguousarray(lists)
+
+    def flat_index(self) -> Any:
+        return _flat(self.centroids)
+
+    def empty_codes(self) -> Any:
+        """An index of 4-bit residual codes, in the plain layout that can be added to code by code."""
+        lists, coded = self.centroids.shape
+        index = faiss.IndexIVFPQ(self.flat_index(), coded, lists, SUBQUANTIZERS, 4, faiss.METRIC_INNER_PRODUCT)
+        faiss.copy_array_to_vector(self.codebooks, index.pq.centroids)
+        index.is_trained = True
+        return index
+
+    @cached_property
+    def _assigner(self) -> Any:
+        return _assigner_for(self.centroids)
+
+
+def train(first: Floats, more: Iterable[Floats], lists: int) -> tuple[Quantizer, float]:
+    """Fit the projection to one sample and the rest to a larger one. Also returns the lists' imbalance."""
+    random = np.random.default_rng(0)
+    mean = first.mean(axis=0)
+    axes = _principal_axes(first - mean, random)
+    sample = np.concatenate([_projected(part, mean, axes) for part in more])
+
+    centroids = sample[random.choice(len(sample), lists, replace=False)]
+    for _ in range(_ROUNDS):
+        nearest = _nearest(_assigner_for(centroids), sample)
+        sums = centroids * np.float32(1e-3)  # a list that drew no face keeps its place
+        order = np.argsort(nearest, kind="stable")
+        used, starts = np.unique(nearest[order], return_index=True)
+        for number, members in zip(used, np.split(order, starts[1:]), strict=True):
+            sums[number] += sample[members].sum(axis=0)
+        centroids = _unit(sums)
+
+    some = random.permutation(len(sample))[:LEAST_SAMPLE]
+    # At their members' mean length along them, centroids leave the smallest residuals.
+    centroids *= np.einsum("ij,ij->i", sample[some], centroids[nearest[some]]).mean()
+    codec = faiss.ProductQuantizer(sample.shape[1], SUBQUANTIZERS, 4)
+    codec.train(sample[some] - centroids[nearest[some]])
+    quantizer = Quantizer(mean, axes, centroids, faiss.vector_to_array(codec.centroids))
+    return quantizer, imbalance(np.bincount(nearest, minlength=lists))
+
+
+def imbalance(list_sizes: Ints) -> float:
+    """How many times more often two faces share a list than if all lists were equally likely."""
+    sizes = list_sizes.astype(float)
+    return float(len(sizes) * (sizes * (sizes - 1)).sum() / max(1, sizes.sum() * (sizes.sum() - 1)))
+
+
+def _principal_axes(centred: Floats, random: np.random.Generator) -> Floats:
+    """The few axes that hold most of the variance, turned so that each sub-quantizer gets an equal share."""
+    variances, directions = np.linalg.eigh((centred.T @ centred).astype(np.float64))
+    needed = np.searchsorted(np.cumsum(variances[::-1]), _VARIANCE_KEPT * variances.sum()) + 1
+    coded = next((size for size in CODED_DIMENSIONS if size >= needed), CODED_DIMENSIONS[-1])
+    strongest = directions[:, ::-1][:, :coded]
+    rotation, _ = np.linalg.qr(random.standard_normal((coded, coded)))
+    axes: Floats = (strongest @ rotation[: strongest.shape[1]]).astype(np.float32)
+    return axes
+
+
+def _projected(vectors: Floats, mean: Floats, axes: Floats) -> Floats:
+    return _unit(vectors @ axes - mean @ axes)
+
+
+def _unit(vectors: Floats) -> Floats:
+    faiss.normalize_L2(vectors)
+    return vectors
+
+
+def _flat(centroids: Floats) -> Any:
+    index = faiss.IndexFlatIP(centroids.shape[1])
+    index.add(centroids)
+    return index
+
+
+def _assigner_for(centroids: Floats) -> Any:
+    if gpu.available():
+        return gpu.cloned(_flat(centroids))
+    if len(centroids) <= FLAT_ASSIGNMENT_LISTS:
+        return _flat(centroids)
+    # A list that is nearly the nearest serves almost as well, and HNSW is no faster than a flat scan on faces.
+    layout = f"IVF{len(centroids) // 256},PQ{SUBQUANTIZERS}x4fs,RFlat"
+    index = faiss.index_factory(centroids.shape[1], layout, faiss.METRIC_INNER_PRODUCT)
+    index.train(centroids)
+    index.add(centroids)
+    faiss.ParameterSpace().set_index_parameters(index, "nprobe=48,k_factor_rf=20")
+    return index
+
+
+def _nearest(assigner: Any, projected: Floats) -> Ints:
+    with gpu.lock:
+        parts = [assigner.search(projected[at : at + 16384], 1)[1] for at in range(0, len(projected), 16384)]
+    nearest: Ints = np.concatenate(parts)[:, 0]
+    return nearest

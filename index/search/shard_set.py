@@ -1,0 +1,99 @@
+"""Searching some or all shards of a release within one process."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from index.search import gpu
+from index.search.filters import Filter
+from index.search.quantizer import Quantizer
+from index.search.ranking import Neighbours, Ranking, merged
+from index.search.shard import Lists, OpenShard
+from index.store.blobs import local_blob
+from index.store.view import View
+from schemas.arrays import Floats, Ints, Mask
+from schemas.log import Shard
+from schemas.tables import HITS
+
+_EXACT_ROWS = 20_000  # a filter that leaves no more than this of a shard is cheaper to search exactly
+_MOST_CANDIDATES = 1 << 15
+_HELD_VALUES = 1 << 23  # list scores or candidates, over the queries that are searched together
+
+
+class ShardSet:
+    def __init__(self, view: View, shards: Sequence[Shard], cache: Path) -> None:
+        release = view.snapshot.release
+        self._dead = view.dead
+        self._tuning = release.tuning
+        self._quantizer = release.training and Quantizer.load(local_blob(view.objects, release.training.file, cache))
+        self._shards = [OpenShard(view.objects, shard, view.snapshot.recipe.dimension, cache) for shard in shards]
+        if self._quantizer and gpu.available():
+            for shard in self._shards:
+                shard.move_to_gpu(self._quantizer)
+        self._firsts = np.cumsum([0, *(shard.size for shard in self._shards)])
+        self._faces = [batch for shard in self._shards for batch in shard.faces.to_batches()]
+        self._face_firsts = np.cumsum([0, *map(len, self._faces)])
+        self._masks = lru_cache(maxsize=8)(lambda only: [only.mask(shard.faces) for shard in self._shards])
+
+    def search(self, queries: Floats, k: int, only: Filter) -> Neighbours:
+        widest = max(len(self._quantizer.centroids) if self._quantizer else 0, 4 * k)
+        step = max(1, _HELD_VALUES // widest)
+        parts = [self._ranked(queries[at : at + step], k, only) for at in range(0, len(queries), step)]
+        return self._with_faces(Ranking(*map(np.vstack, zip(*parts, strict=True))))
+
+    def _ranked(self, queries: Floats, k: int, only: Filter) -> Ranking:
+        pairs = list(zip(self._shards, self._masks(only), strict=True))
+        if not (self._quantizer and self._tuning):
+            rankings = [shard.search_exactly(queries, k, self._dead, allowed) for shard, allowed in pairs]
+        else:
+            projected = self._quantizer.project(queries)
+            lists = self._quantizer.probe(projected, self._tuning.probes)
+            count = max(self._tuning.candidates, 2 * k)
+            rankings = [self._in_shard(shard, allowed, queries, projected, lists, count, k) for shard, allowed in pairs]
+        return merged(rankings, self._firsts, k)
+
+    def _in_shard(
+        self,
+        shard: OpenShard,
+        allowed: Mask | None,
+        queries: Floats,
+        projected: Floats,
+        lists: Lists,
+        count: int,
+        k: int,
+    ) -> Ranking:
+        """Fetch more candidates for as long as too many of them are dead or filtered out."""
+        scores, rows = np.empty((len(queries), k), np.float32), np.empty((len(queries), k), np.int64)
+        short = np.arange(len(queries))
+        fetched = count
+        narrow = allowed is not None and allowed.sum() <= _EXACT_ROWS
+        while len(short) and not narrow and fetched <= min(_MOST_CANDIDATES, _HELD_VALUES * 4 // len(short)):
+            found = shard.candidates(projected[short], (lists[0][short], lists[1][short]), fetched)
+            found = shard.without(found, self._dead, allowed)
+            enough = (found >= 0).sum(axis=1) >= max(k, count // 2)
+            found, done = _packed(found[enough], count), short[enough]
+            scores[done], rows[done] = shard.rescored(queries[done], found, k)
+            short, fetched = short[~enough], fetched * 8
+        if len(short):
+            scores[short], rows[short] = shard.search_exactly(queries[short], k, self._dead, allowed)
+        return Ranking(scores, rows)
+
+    def _with_faces(self, ranking: Ranking) -> Neighbours:
+        rows, at = np.unique(ranking.rows, return_inverse=True)
+        at = at.reshape(ranking.rows.shape) - (rows[0] < 0)
+        bounds = np.searchsorted(rows, self._face_firsts)
+        parts = [
+            self._faces[batch].take(rows[bounds[batch] : bounds[batch + 1]] - self._face_firsts[batch])
+            for batch in np.flatnonzero(np.diff(bounds))
+        ]
+        return Neighbours(Ranking(ranking.scores, at), pa.Table.from_batches(parts, HITS))
+
+
+def _packed(rows: Ints, count: int) -> Ints:
+    """The first `count` rows of each line that are not -1."""
+    if rows.shape[1] == count:
+        return rows
+    return np.take_along_axis(rows, np.argsort(rows < 0, axis=1, kind="stable")[:, :count], axis=1)

@@ -1,0 +1,51 @@
+"""The score at which a hit counts as a match.
+
+Write a score between two people as `(atanh(score) - centre) ** POWER`. On that scale the share of pairs that
+exceed a value falls e-fold with each step of `scale`, so two points of the tail give the threshold for any
+gallery size and any rate.
+"""
+
+import math
+
+import numpy as np
+
+from schemas.log import Calibration, Model, Snapshot
+from schemas.results import Threshold
+
+POWER = 1.2  # 2 would be a Gaussian tail; real faces have many more look-alikes than that
+
+# For galleries too small to measure. Fitted on LFW for ArcFace (MobileFaceNet) and dlib, and then raised.
+# FaceNet's is not measured: it is set from its customary 1:1 threshold, on the careful side.
+_CAUTIOUS = {
+    "arcface": Calibration(basis="pack", centre=0.005, location=0.08, scale=0.036),
+    "dlib": Calibration(basis="pack", centre=1.207, location=0.11, scale=0.044),
+    "facenet": Calibration(basis="pack", centre=0.02, location=0.12, scale=0.066),
+}
+_HIGHEST = 0.9995  # a copy of the same photo still matches
+_SEEN_ENOUGH = 3  # false matches that the calibration's sample should have held at this rate
+
+
+def threshold_for(snapshot: Snapshot, rate: float, faces: int) -> Threshold:
+    """The score that a stranger reaches against any of `faces` faces in a share `rate` of searches."""
+    calibration = snapshot.calibration or cautious(snapshot.recipe.model)
+    return Threshold(
+        threshold=round(min(_HIGHEST, score_at(calibration, rate, faces)), 4),
+        threshold_basis=calibration.basis,
+        threshold_extrapolated=rate * calibration.probes * calibration.sample < _SEEN_ENOUGH * max(1, faces),
+    )
+
+
+def score_at(calibration: Calibration, rate: float, faces: int) -> float:
+    height = calibration.location + calibration.scale * math.log(max(1, faces) / rate)
+    return math.tanh(calibration.centre + max(0, height) ** (1 / POWER))
+
+
+def cautious(model: Model | None) -> Calibration:
+    return _CAUTIOUS[model.layout if model else "arcface"]
+
+
+def true_match_rate(snapshot: Snapshot, threshold: float) -> float | None:
+    """The share of labelled faces whose best other photo reaches the threshold."""
+    if not (snapshot.calibration and snapshot.calibration.mate_scores):
+        return None
+    return round(float(np.mean(np.array(snapshot.calibration.mate_scores) >= threshold)), 2)

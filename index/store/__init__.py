@@ -1,0 +1,1 @@
+"""Objects, the commit log, Parquet tables and photo sources."""

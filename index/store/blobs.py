@@ -1,0 +1,67 @@
+"""Large immutable files that are made, and later mapped into memory, on a local disk."""
+
+import hashlib
+import shutil
+from pathlib import Path
+
+from index.store.objects import Objects
+from schemas.errors import GalleryError, MissingObjectError, StorageError
+from schemas.log import Blob
+
+
+def store_blob(objects: Objects, name: str, path: Path) -> Blob:
+    blob = Blob(name=name, size=path.stat().st_size, sha256=_digest(path))
+    objects.put_file(name, path)
+    return blob
+
+
+def local_blob(objects: Objects, blob: Blob, cache: Path) -> Path:
+    """The file's path: in the gallery if that is a folder, and otherwise in the cache, fetched and verified."""
+    path = objects.local_path(blob.name)
+    if path is None:
+        path = cache / "shards" / blob.sha256
+        if not _has_size(path, blob):
+            _fetch(objects, blob, path)
+    if not _has_size(path, blob):
+        raise _damaged(objects, blob)
+    return path
+
+
+def _fetch(objects: Objects, blob: Blob, path: Path) -> None:
+    from filelock import FileLock
+
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with FileLock(path.with_suffix(".lock")):
+        if _has_size(path, blob):
+            return
+        free = shutil.disk_usage(path.parent).free
+        if free < blob.size:
+            raise StorageError(
+                f"An index file of {blob.size / 1e9:.1f} GB does not fit the {free / 1e9:.1f} GB free in "
+                f"{path.parent}. Set FACEDEX_CACHE to a larger disk."
+            )
+        draft = path.with_suffix(".draft")
+        try:
+            objects.download(blob.name, draft)
+            if _digest(draft) != blob.sha256:
+                raise _damaged(objects, blob)
+            draft.replace(path)
+        except MissingObjectError:
+            raise _damaged(objects, blob) from None
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def _has_size(path: Path, blob: Blob) -> bool:
+    return path.is_file() and path.stat().st_size == blob.size
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _damaged(objects: Objects, blob: Blob) -> GalleryError:
+    return GalleryError(
+        f"The index file {objects.uri}/{blob.name} is missing or damaged. Run `facedex reindex --full`."
+    )

@@ -1,0 +1,195 @@
+"""Objects under an S3 prefix. Credentials, region and endpoint come from the usual AWS_* settings."""
+
+import io
+import os
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import boto3
+import pyarrow as pa
+from boto3.exceptions import Boto3Error
+from botocore import exceptions as boto
+from botocore.config import Config
+
+from index.store.objects import Entry
+from schemas.errors import (
+    ArchivedError,
+    CredentialsError,
+    DeniedError,
+    FacedexError,
+    GalleryError,
+    MissingObjectError,
+    StorageError,
+    UsageError,
+)
+
+if TYPE_CHECKING:
+    from mypy_boto3_s3 import S3Client
+
+_FETCHED_WHOLE = 1 << 20  # bytes; below this, one request beats several ranges
+_CREDENTIAL_CODES = {
+    "AuthorizationHeaderMalformed",
+    "ExpiredToken",
+    "InvalidAccessKeyId",
+    "InvalidToken",
+    "RequestTimeTooSkewed",
+    "SignatureDoesNotMatch",
+    "TokenRefreshRequired",
+}
+_CREDENTIAL_ERRORS = (
+    boto.NoCredentialsError,
+    boto.PartialCredentialsError,
+    boto.CredentialRetrievalError,
+    boto.ProfileNotFound,
+    boto.SSOError,
+    boto.TokenRetrievalError,
+)
+_ERRORS_BY_CODE: dict[str, type[StorageError]] = {
+    "NoSuchKey": MissingObjectError,
+    "404": MissingObjectError,
+    "AccessDenied": DeniedError,
+    "403": DeniedError,
+    "InvalidObjectState": ArchivedError,
+}
+
+
+class Bucket:
+    def __init__(self, uri: str) -> None:
+        self.name, _, prefix = uri.removeprefix("s3://").rstrip("/").partition("/")
+        if not self.name:
+            raise UsageError(f"{uri} names no bucket. Write s3://bucket/prefix.")
+        self.prefix = f"{prefix}/" if prefix else ""
+        self.uri = f"s3://{self.name}/{prefix}".rstrip("/")
+        self._honours_conditions = False
+
+    @property
+    def _client(self) -> "S3Client":
+        return _client_for(tuple(item for item in os.environ.items() if item[0].startswith("AWS_")))
+
+    def get(self, key: str) -> bytes:
+        with self._request(key, "read") as full_key:
+            return self._client.get_object(Bucket=self.name, Key=full_key)["Body"].read()
+
+    def open(self, key: str, size: int) -> pa.NativeFile:
+        if size <= _FETCHED_WHOLE:
+            return pa.BufferReader(self.get(key))
+
+        def fetch(start: int, stop: int) -> bytes:
+            with self._request(key, "read") as full_key:
+                span = f"bytes={start}-{stop - 1}"
+                return self._client.get_object(Bucket=self.name, Key=full_key, Range=span)["Body"].read()
+
+        return pa.PythonFile(_RangeReader(fetch, size), mode="r")
+
+    def download(self, key: str, target: Path) -> None:
+        with self._request(key, "read") as full_key:
+            self._client.download_file(self.name, full_key, str(target))
+
+    def local_path(self, key: str) -> None:
+        return None
+
+    def put(self, key: str, data: bytes) -> None:
+        with self._request(key, "write") as full_key:
+            self._client.put_object(Bucket=self.name, Key=full_key, Body=data)
+
+    def put_file(self, key: str, path: Path) -> None:
+        with self._request(key, "write") as full_key:
+            self._client.upload_file(str(path), self.name, full_key)
+
+    def create(self, key: str, data: bytes) -> bool:
+        if not self._honours_conditions:
+            self._prove_conditions(f"{key}.probe-{uuid.uuid4().hex}")
+        return self._put_if_absent(key, data)
+
+    def copy(self, key: str, new_key: str) -> None:
+        with self._request(key, "copy") as full_key:
+            self._client.copy({"Bucket": self.name, "Key": full_key}, self.name, self.prefix + new_key)
+
+    def delete(self, key: str) -> None:
+        with self._request(key, "delete") as full_key:
+            self._client.delete_object(Bucket=self.name, Key=full_key)
+
+    def entries(self, prefix: str = "") -> Iterator[Entry]:
+        with self._request(prefix, "list") as full_prefix:
+            pages = self._client.get_paginator("list_objects_v2")
+            for page in pages.paginate(Bucket=self.name, Prefix=full_prefix):
+                for item in page.get("Contents", []):
+                    if not item["Key"].endswith("/"):  # consoles show these as folders
+                        yield Entry(item["Key"][len(self.prefix) :], item["Size"], item["ETag"].strip('"'))
+
+    def _put_if_absent(self, key: str, data: bytes) -> bool:
+        with self._request(key, "write") as full_key:
+            try:
+                self._client.put_object(Bucket=self.name, Key=full_key, Body=data, IfNoneMatch="*")
+            except boto.ClientError as error:
+                if error.response["Error"]["Code"] == "PreconditionFailed":
+                    return False
+                raise
+        return True
+
+    def _prove_conditions(self, key: str) -> None:
+        """A server that ignores the condition would let two jobs overwrite each other's commits."""
+        self.put(key, b"probe")
+        overwritten = self._put_if_absent(key, b"probe")
+        self.delete(key)
+        if overwritten:
+            raise GalleryError(
+                f"The server behind {self.uri} ignores If-None-Match, so commits could be lost. "
+                "Use one with conditional writes, such as AWS S3 or SeaweedFS 4.18."
+            )
+        self._honours_conditions = True
+
+    @contextmanager
+    def _request(self, key: str, action: str) -> Iterator[str]:
+        """The key within the bucket, with boto3's errors turned into ours."""
+        try:
+            yield self.prefix + key
+        except (boto.ClientError, boto.BotoCoreError, Boto3Error) as error:
+            raise _translated(error, f"Cannot {action} {self.uri}/{key}") from None
+
+
+@lru_cache(maxsize=1)
+def _client_for(environment: tuple[tuple[str, str], ...]) -> "S3Client":
+    """One client, and so one connection pool, for as long as the AWS settings stay the same."""
+    config = Config(
+        retries={"mode": "standard"},
+        connect_timeout=10,
+        max_pool_connections=32,
+        request_checksum_calculation="when_required",
+    )
+    return boto3.Session().client("s3", config=config)
+
+
+def _translated(error: Exception, attempt: str) -> FacedexError:
+    code = error.response["Error"].get("Code", "") if isinstance(error, boto.ClientError) else ""
+    cause = " ".join(str(error).split()).rstrip(".")
+    if code in _CREDENTIAL_CODES or isinstance(error, _CREDENTIAL_ERRORS):
+        return CredentialsError(
+            f"{attempt}: {cause}.\nCheck AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE. "
+            "For an EC2 instance role, set AWS_EC2_METADATA_DISABLED=false."
+        )
+    return _ERRORS_BY_CODE.get(code, StorageError)(f"{attempt}: {cause}.")
+
+
+class _RangeReader(io.RawIOBase):
+    """A seekable file whose every read is one ranged request."""
+
+    def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
+        self._fetch, self._size, self._position = fetch, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        stop = self._size if size < 0 else min(self._size, self._position + size)
+        data = self._fetch(self._position, stop) if stop > self._position else b""
+        self._position += len(data)
+        return data

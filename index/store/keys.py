@@ -1,0 +1,39 @@
+"""Keys, which order every table, and face ids."""
+
+import hashlib
+from collections.abc import Iterable
+
+import numpy as np
+
+from schemas.arrays import Ints, Mask
+
+KEY_SPACE = 1 << 63  # keys are not negative, so every Parquet reader orders them alike
+
+# The log records only the top 16 bits of a file's keys: enough to skip files, too little to confirm a name.
+BUCKET_SHIFT = 47
+
+
+def key_of(text: str) -> int:
+    """Keys can collide, so a look-up always compares the text too."""
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8]) >> 1
+
+
+def keys_of(texts: Iterable[str]) -> Ints:
+    return np.fromiter(map(key_of, texts), np.int64)
+
+
+def content_hash(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+def face_id(photo: str, key: int, evidence: bytes) -> str:
+    """128 bits. The first half is the photo's key, so the order that finds a photo also finds a face."""
+    return f"{key:016x}{hashlib.sha256(photo.encode() + evidence).hexdigest()[:16]}"
+
+
+def among(values: Ints, ordered: Ints) -> Mask:
+    """Like `np.isin`, without sorting or scanning `ordered` on each call."""
+    if not len(ordered):
+        return np.zeros(values.shape, bool)
+    found: Mask = ordered.take(np.searchsorted(ordered, values), mode="clip") == values
+    return found

@@ -1,0 +1,59 @@
+"""The one interface over a folder and an S3 prefix."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import pyarrow as pa
+
+from schemas.errors import UsageError
+
+
+class Entry(NamedTuple):
+    key: str
+    size: int
+    version: str  # changes whenever the bytes may have changed
+
+
+class Objects(Protocol):
+    """Keys are relative and use `/`. A write is durable when it returns, and is never seen half done."""
+
+    uri: str
+
+    def get(self, key: str) -> bytes: ...
+
+    def open(self, key: str, size: int) -> pa.NativeFile:
+        """Open for random access, fetching only what is read."""
+
+    def download(self, key: str, target: Path) -> None: ...
+
+    def local_path(self, key: str) -> Path | None:
+        """Where the object lies, if it is a file of this machine."""
+
+    def put(self, key: str, data: bytes) -> None: ...
+
+    def put_file(self, key: str, path: Path) -> None:
+        """Store a file, which may be moved away in doing so."""
+
+    def create(self, key: str, data: bytes) -> bool:
+        """Put if absent. False means that the key exists, possibly through a retry of this very call."""
+
+    def copy(self, key: str, new_key: str) -> None: ...
+
+    def delete(self, key: str) -> None: ...
+
+    def entries(self, prefix: str = "") -> Iterator[Entry]:
+        """Everything under a prefix that is empty or ends in `/`, in no stated order."""
+
+
+def open_objects(uri: str) -> Objects:
+    if uri.startswith("s3://"):
+        from index.store.bucket import Bucket
+
+        return Bucket(uri)
+    if re.match(r"\w+://", uri):
+        raise UsageError(f"Cannot use {uri}. Give a folder or s3://bucket/prefix.")
+    from index.store.folder import Folder
+
+    return Folder(Path(uri))

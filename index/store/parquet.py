@@ -1,0 +1,112 @@
+"""Writing and reading one table file."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from index.store.keys import BUCKET_SHIFT
+from index.store.objects import Objects
+from schemas.arrays import Floats, Ints
+from schemas.errors import GalleryError, MissingObjectError
+from schemas.log import TableFile, TableName
+
+# A row group is the least that a look-up reads.
+_GROUP_ROWS: dict[TableName, int] = {"photos": 4096, "faces": 1024, "links": 16384, "dead": 16384}
+_READ_BYTES = 32 << 20  # of the file, at a time
+
+
+def write_file(objects: Objects, name: str, table: TableName, rows: pa.Table) -> TableFile:
+    rows = rows.take(np.argsort(ints(rows, "key"), kind="stable"))
+    sink = pa.BufferOutputStream()
+    pq.write_table(
+        rows,
+        sink,
+        row_group_size=_GROUP_ROWS[table],
+        # Vectors and hashes do not shrink, and decode fastest when plain.
+        compression=dict.fromkeys(("photo", "identity", "label", "version", "error", "serial"), "zstd"),
+        use_dictionary=["status", "rejected", "failure", "enrolled", "kind", "levels.list.element"],
+        write_statistics=["key"],
+        write_page_checksum=True,
+    )
+    data = sink.getvalue().to_pybytes()
+    objects.put(name, data)
+    keys, serials = ints(rows, "key"), ints(rows, "serial")
+    return TableFile(
+        name=name,
+        size=len(data),
+        sha256=hashlib.sha256(data).hexdigest(),
+        table=table,
+        rows=len(rows),
+        buckets=(int(keys[0]) >> BUCKET_SHIFT, int(keys[-1]) >> BUCKET_SHIFT),
+        offsets=(int(serials.min()), int(serials.max())),
+    )
+
+
+def read_file(
+    objects: Objects,
+    file: TableFile,
+    columns: Sequence[str],
+    spans: tuple[Ints, Ints] | None = None,
+    stretch: range | None = None,
+) -> Iterator[pa.Table]:
+    """Yield `key`, the true `serial` and `columns`, a bounded part at a time.
+
+    `spans` holds the first and last keys of ordered ranges. Only row groups that reach into one are read.
+    `stretch` instead picks rows by their position.
+    """
+    if spans and not _reaches(spans, file.buckets[0] << BUCKET_SHIFT, _last_key(file.buckets[1])):
+        return
+    names = list(dict.fromkeys(["key", "serial", *columns]))
+    try:
+        with objects.open(file.name, file.size) as source:
+            reader = pq.ParquetFile(source, pre_buffer=True, page_checksum_verification=True)
+            groups = list(range(reader.num_row_groups))
+            step = max(1, _READ_BYTES * len(groups) // file.size)
+            if spans:
+                stats = [reader.metadata.row_group(group).column(0).statistics for group in groups]
+                groups = [group for group in groups if _reaches(spans, stats[group].min, stats[group].max)]
+            group_rows = reader.metadata.row_group(0).num_rows
+            if stretch is not None:
+                groups = groups[stretch.start // group_rows : -(-stretch.stop // group_rows)]
+            for start in range(0, len(groups), step):
+                rows = reader.read_row_groups(groups[start : start + step], names, use_threads=False)
+                if stretch is not None:
+                    first = groups[start] * group_rows
+                    rows = rows[max(0, stretch.start - first) : stretch.stop - first]
+                yield rows.set_column(1, "serial", pa.array(ints(rows, "serial") + file.base))
+    except (MissingObjectError, pa.ArrowInvalid, OSError) as error:
+        raise GalleryError(
+            f"{objects.uri}/{file.name} is missing or damaged ({str(error).strip()})\nRestore it from a backup."
+        ) from None
+
+
+def ints(rows: pa.Table, column: str) -> Ints:
+    values: Ints = rows[column].to_numpy()
+    return values
+
+
+def vectors_of(rows: pa.Table, dimension: int) -> Floats:
+    """The embeddings of the rows that have one, as (faces, dimension)."""
+    parts = [chunk.flatten().to_numpy() for chunk in rows["embedding"].chunks]
+    values = parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, np.float32), *parts])
+    vectors: Floats = values.reshape(-1, dimension)
+    return vectors
+
+
+def list_column(matrix: np.ndarray) -> pa.Array:
+    """The rows of a matrix as an Arrow list column."""
+    offsets = np.arange(len(matrix) + 1, dtype=np.int32) * matrix.shape[1]
+    return pa.ListArray.from_arrays(offsets, matrix.ravel())
+
+
+def _last_key(bucket: int) -> int:
+    return ((bucket + 1) << BUCKET_SHIFT) - 1
+
+
+def _reaches(spans: tuple[Ints, Ints], low: int, high: int) -> bool:
+    firsts, lasts = spans
+    index = np.searchsorted(lasts, low)
+    return bool(index < len(firsts) and firsts[index] <= high)

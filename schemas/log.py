@@ -1,0 +1,199 @@
+"""What the commit log stores. Commits are kept for ever, so nothing here may name a photo or a person."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict
+
+from schemas.options import Quality
+
+FORMAT = 1
+
+TableName = Literal["photos", "faces", "links", "dead"]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Blob(Record):
+    """An immutable file of the gallery."""
+
+    name: str
+    size: int
+    sha256: str
+
+
+class TableFile(Blob):
+    """A Parquet file, sorted by key. A row's serial is `base` plus its `serial` column."""
+
+    table: TableName
+    rows: int
+    buckets: tuple[int, int]  # of its first and last key
+    offsets: tuple[int, int]  # lowest and highest value of its `serial` column
+    base: int = 0
+
+    @property
+    def serials(self) -> range:
+        return range(self.base + self.offsets[0], self.base + self.offsets[1] + 1)
+
+
+class Model(Record):
+    """The pack that made a gallery's vectors."""
+
+    name: str
+    location: str  # what --model takes
+    layout: str
+    fingerprint: str
+
+
+class Recipe(Record):
+    """How a gallery's photos are turned into faces."""
+
+    model: Model | None = None  # None when all vectors were imported without one
+    dimension: int
+    quality: Quality = Quality.STANDARD
+    min_face: int | None = None
+
+
+class Training(Record):
+    """The projection, lists and codebooks that a release's shards share."""
+
+    file: Blob
+    lists: int
+    faces: int  # the gallery's size when this was trained
+    imbalance: float  # of the lists, on the training sample
+
+
+class Shard(Record):
+    faces: int
+    rows: Blob
+    vectors: Blob
+    codes: Blob | None = None  # None in a gallery small enough for exact search
+    imbalance: float = 1  # how many times more codes a search scans than if all lists were equal
+
+    @property
+    def memory(self) -> int:
+        """The bytes that every search reads through, and that so have to stay in memory."""
+        return self.codes.size if self.codes else 2 * self.vectors.size
+
+
+class Tuning(Record):
+    """Search settings, and the rank-1 agreement with exact search measured at them."""
+
+    probes: int
+    candidates: int
+    recall: float
+    faces: int  # the release's size when this was measured
+
+
+class Release(Record):
+    """An index of every face whose serial is below `covers`. Later faces are the tail."""
+
+    covers: int
+    shards: tuple[Shard, ...]
+    training: Training | None = None
+    tuning: Tuning | None = None
+
+    @property
+    def faces(self) -> int:
+        return sum(shard.faces for shard in self.shards)
+
+    @property
+    def kind(self) -> str:
+        return "ivf-pq" if self.training else "exact"
+
+
+class Calibration(Record):
+    """How scores between different people are distributed; see index/search/thresholds.py."""
+
+    basis: Literal["labels", "gallery", "pack"]
+    centre: float
+    location: float
+    scale: float
+    probes: int = 0
+    sample: int = 0  # faces that each probe was compared with
+    faces: int = 0  # the gallery's size when this was measured
+    labelled: int = 0  # of those, faces with an identity
+    mate_scores: tuple[float, ...] = ()  # percentiles of labelled probes' best true score
+
+
+class Change(Record):
+    """One atomic step from a snapshot to the next."""
+
+    added: tuple[TableFile, ...] = ()
+    removed: tuple[str, ...] = ()
+    serials: int = 0  # how many this change uses up
+    counts: dict[str, int] = {}
+    recipe: Recipe | None = None
+    release: Release | None = None
+    calibration: Calibration | None = None
+    revoked: tuple[str, ...] = ()  # jobs that may no longer commit
+
+
+class Commit(Record):
+    format: int = FORMAT
+    id: str
+    job: str
+    time: float
+    change: Change
+
+
+class Snapshot(Record):
+    """The gallery after commit number `version`."""
+
+    format: int = FORMAT
+    version: int = 0
+    recipe: Recipe
+    next_serial: int = 0
+    files: tuple[TableFile, ...] = ()
+    counts: dict[str, int] = {}
+    release: Release = Release(covers=0, shards=())
+    calibration: Calibration | None = None
+
+    def after(self, change: Change) -> Self:
+        removed = set(change.removed)
+        counts = Counter(self.counts)
+        counts.update(change.counts)
+        return self.model_copy(
+            update={
+                "version": self.version + 1,
+                "recipe": change.recipe or self.recipe,
+                "next_serial": self.next_serial + change.serials,
+                "files": (*(file for file in self.files if file.name not in removed), *change.added),
+                "counts": {name: count for name, count in counts.items() if count},
+                "release": change.release or self.release,
+                "calibration": change.calibration or self.calibration,
+            }
+        )
+
+    def table(self, name: TableName) -> list[TableFile]:
+        return [file for file in self.files if file.table == name]
+
+    def counted(self, group: str) -> dict[str, int]:
+        """One group of counts: `photos` by status, `failed` and `rejected` by reason, or `faces`."""
+        return group_of(self.counts, group)
+
+    @property
+    def faces(self) -> int:
+        """How many live faces have a vector."""
+        return self.counts.get("faces.accepted", 0)
+
+    @property
+    def labelled(self) -> int:
+        """How many of those have an identity."""
+        return self.counts.get("faces.labelled", 0)
+
+
+class Lease(Record):
+    """A running job's claim on the files of `version` and later, and on the files it writes."""
+
+    version: int
+    expires: float
+
+
+def group_of(counts: Mapping[str, int], group: str) -> dict[str, int]:
+    """The counts that are named `group.something`, by that something."""
+    pairs = ((name.partition("."), count) for name, count in sorted(counts.items()))
+    return {name: count for (head, _, name), count in pairs if head == group}

@@ -1,0 +1,50 @@
+"""The closed sets of names that appear in flags, tables and results. Standard library only."""
+
+from enum import StrEnum
+
+
+class Quality(StrEnum):
+    OFF = "off"
+    STANDARD = "standard"
+    STRICT = "strict"
+
+
+class Device(StrEnum):
+    AUTO = "auto"
+    CPU = "cpu"
+    CUDA = "cuda"
+
+
+class PhotoStatus(StrEnum):
+    OK = "ok"
+    NO_FACE = "no_face"
+    FAILED = "failed"
+
+
+class Rejection(StrEnum):
+    """Why the quality filter kept a face out of the index."""
+
+    TOO_SMALL = "too_small"
+    BLURRY = "blurry"
+    EXTREME_POSE = "extreme_pose"
+    BAD_EXPOSURE = "bad_exposure"
+    LOW_CONFIDENCE = "low_confidence"
+    CUT_OFF = "cut_off"
+    TOO_MANY_FACES = "too_many_faces"
+
+
+class Failure(StrEnum):
+    """Why a photo could not be processed."""
+
+    EMPTY = "empty"
+    NOT_AN_IMAGE = "not_an_image"
+    CORRUPT = "corrupt"
+    TOO_LARGE = "too_large"
+    BAD_NAME = "bad_name"
+    UNREADABLE = "unreadable"
+    ARCHIVED = "archived"
+    CRASHED = "crashed"
+
+
+# The same bytes may work next time, so every ingest tries these photos again.
+PASSING_FAILURES = frozenset({Failure.UNREADABLE, Failure.ARCHIVED, Failure.CRASHED})

@@ -1,0 +1,25 @@
+"""Environment switches that stop dependencies from calling outside hosts."""
+
+import os
+
+OPT_OUTS = {
+    "DO_NOT_TRACK": "1",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "ORT_DISABLE_TELEMETRY": "1",
+    "OPENVINO_TELEMETRY_OPTOUT": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled",
+    # Under `uv run`, Ray would copy the working directory, photos included, to its workers.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    # Set to "false" to let boto3 use an EC2 instance role.
+    "AWS_EC2_METADATA_DISABLED": "true",
+}
+
+
+def opt_out() -> None:
+    """Apply each switch that the user has not set."""
+    for name, value in OPT_OUTS.items():
+        os.environ.setdefault(name, value)
+    if os.environ.get("RAY_ADDRESS", "local") in ("", "local"):
+        # Despite its name, this is what keeps a local Ray on loopback on Linux.
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")

@@ -1,0 +1,108 @@
+import os
+import shutil
+import uuid
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+import schemas  # noqa: F401  (the telemetry switches, before boto3, Ray or Prefect load)
+from tests import servers
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_environment(tmp_path_factory):
+    """No test may reach the developer's own galleries, clusters, servers or credentials."""
+    home = tmp_path_factory.mktemp("home")
+    for name in list(os.environ):
+        if name.startswith(("FACEDEX_", "AWS_", "PREFECT_API", "RAY_ADDRESS")) and name != "FACEDEX_TEST_DATA":
+            del os.environ[name]
+    os.environ.update(
+        AWS_EC2_METADATA_DISABLED="true",
+        AWS_ENDPOINT_URL=f"http://127.0.0.1:{servers.free_port()}",
+        AWS_CONFIG_FILE=str(home / "none"),
+        AWS_SHARED_CREDENTIALS_FILE=str(home / "none"),
+        AWS_DEFAULT_REGION="us-east-1",
+        AWS_ACCESS_KEY_ID="test",
+        AWS_SECRET_ACCESS_KEY="test",
+        FACEDEX_CACHE=str(home / "cache"),
+        HF_ENDPOINT=f"http://127.0.0.1:{servers.free_port()}",
+        PREFECT_HOME=str(home / "prefect"),
+    )
+
+
+@pytest.fixture(scope="session")
+def cache():
+    return Path(os.environ["FACEDEX_CACHE"])
+
+
+@pytest.fixture(scope="session")
+def test_data():
+    if not os.environ.get("FACEDEX_TEST_DATA"):
+        pytest.skip("needs FACEDEX_TEST_DATA")
+    return Path(os.environ["FACEDEX_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def moto():
+    with servers.moto() as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def seaweedfs(tmp_path_factory):
+    if not shutil.which("weed"):
+        pytest.skip("needs SeaweedFS (`weed`) on the PATH")
+    with servers.seaweedfs(tmp_path_factory.mktemp("weed")) as url:
+        yield url
+
+
+@pytest.fixture
+def new_bucket(monkeypatch):
+    def make(endpoint):
+        import boto3
+
+        monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
+        name = f"test-{uuid.uuid4().hex[:12]}"
+        boto3.Session().client("s3").create_bucket(Bucket=name)
+        return f"s3://{name}"
+
+    return make
+
+
+@pytest.fixture(params=["folder", "moto", "seaweedfs"])
+def place(request, tmp_path, new_bucket):
+    """The URI of an empty place, on each back end."""
+    if request.param == "folder":
+        return str(tmp_path / "place")
+    return f"{new_bucket(request.getfixturevalue(request.param))}/some/prefix"
+
+
+@pytest.fixture
+def gallery(tmp_path):
+    return str(tmp_path / "gallery")
+
+
+@pytest.fixture(scope="session")
+def dlib(cache):
+    from workers.vision.packs import find_pack
+    from workers.vision.pipeline import Pipeline
+
+    return Pipeline(find_pack("dlib"), cache)
+
+
+@pytest.fixture(scope="session")
+def mobilefacenet(test_data, cache):
+    from workers.vision.packs import find_pack
+    from workers.vision.pipeline import Pipeline
+
+    return Pipeline(find_pack(str(test_data / "models/mobilefacenet")), cache)
+
+
+@pytest.fixture(params=["dlib", "mobilefacenet"])
+def pipeline(request):
+    """Each detector: MTCNN, and YuNet where its weights are at hand."""
+    return request.getfixturevalue(request.param)

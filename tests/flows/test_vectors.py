@@ -1,0 +1,136 @@
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from tests.flows.command import refusal, result, result_of_process, run
+from tests.galleries import random_vectors, rows_of, vector_file
+
+VECTORS = random_vectors(20, 16)
+
+
+@pytest.fixture
+def imported():
+    return result("import", vector_file(Path("v.parquet"), 3 * VECTORS, identities=np.arange(20) // 2))
+
+
+def test_imported_vectors_are_searchable_at_once(imported):
+    np.save("q.npy", VECTORS[[4, 7]].astype(np.float64) * 5)
+    results = result("search", "--vectors", "q.npy", "--k", 2)["results"]
+    tops = [each["faces"][0]["hits"][0] for each in results]
+    assert imported["faces_accepted"] == 20
+    assert [(hit["photo"], hit["identity"], hit["score"]) for hit in tops] == [
+        ("/photos/4.jpg", "2", pytest.approx(1)),
+        ("/photos/7.jpg", "3", pytest.approx(1)),
+    ]
+    assert "vectors only" in refusal("search", "v.parquet")
+
+
+def test_importing_again_or_importing_an_export_adds_nothing(imported):
+    result("export", "out.parquet")
+    assert [result("import", name)["faces_accepted"] for name in ("v.parquet", "out.parquet")] == [0, 0]
+    assert result("import", "out.parquet", "--gallery", "other")["faces_accepted"] == 20
+    result("export", "other.parquet", "--gallery", "other")
+    assert pq.read_table("other.parquet") == pq.read_table("out.parquet")
+
+
+def test_a_photo_can_have_several_vectors_across_imports(imported):
+    pq.write_table(
+        pa.table({"photo": ["/photos/0.jpg", "new", "new"], "embedding": VECTORS[5:8].tolist()}), "more.parquet"
+    )
+    assert result("import", "more.parquet")["faces_accepted"] == 3
+    result("export", "--photos", "p.parquet")
+    counts = {row["photo"]: row["faces"] for row in pq.read_table("p.parquet").to_pylist()}
+    assert (len(counts), counts["/photos/0.jpg"], counts["new"], result("status")["faces"]) == (21, 2, 2, 23)
+
+
+@pytest.mark.parametrize("kind", [pa.list_(pa.float64()), pa.large_list(pa.float16()), pa.list_(pa.float32(), 16)])
+def test_other_tools_column_types_are_taken(kind):
+    columns = {"Photo": range(20), "identity": pa.array(["a"] * 20).dictionary_encode(), "extra": range(20)}
+    pq.write_table(pa.table({**columns, "embedding": rows_of(VECTORS)["embedding"].cast(kind)}), "v.parquet")
+    assert result("import", "v.parquet")["faces_accepted"] == 20
+
+
+@pytest.mark.parametrize(
+    ("last", "cause"),
+    [
+        ([np.nan] * 16, "NaN"),
+        ([None] * 16, "NaN"),
+        ([0.0] * 16, "zero length"),
+        ([1.0] * 15, "dimension 16"),
+        (None, "0 values"),
+    ],
+)
+def test_one_bad_vector_changes_nothing(imported, monkeypatch, last, cause):
+    monkeypatch.setattr("index.store.vector_file._ROWS_AT_ONCE", 2)
+    pq.write_table(pa.table({"photo": list("abcde"), "embedding": [*VECTORS[:4].tolist(), last]}), "bad.parquet")
+    before = result("status")
+    for flags in ((), ("--gallery", "new")):
+        message = refusal("import", "bad.parquet", *flags)
+        assert cause in message
+        assert "row 4" in message
+    assert result("status") == before
+    assert not Path("new").exists()
+
+
+def test_files_that_are_not_vectors_are_explained(imported):
+    Path("text").write_text("photo,embedding\n")
+    pq.write_table(pa.table({"photo": ["a"], "vector": [[1.0, 2.0]]}), "named.parquet")
+    np.save("wide.npy", np.ones((1, 17)))
+    assert "Parquet" in refusal("import", "text")
+    assert "no `embedding` column" in refusal("import", "named.parquet")
+    assert "dimension 16" in refusal("import", vector_file(Path("wide.parquet"), random_vectors(2, 17)))
+    assert "dlib makes 128" in refusal("import", "wide.parquet", "--model", "dlib", "--gallery", "new")
+    assert ".npy" in refusal("search", "--vectors", "text")
+    assert "17 values" in refusal("search", "--vectors", "wide.npy")
+
+
+def test_a_long_tail_is_indexed_without_being_asked(monkeypatch):
+    monkeypatch.setenv("FACEDEX_MAX_TAIL", "50")
+    monkeypatch.setattr("index.store.vector_file._ROWS_AT_ONCE", 30)
+    result("import", vector_file(Path("v.parquet"), random_vectors(90)))
+    assert [result("status")[name] for name in ("faces", "shards", "unindexed_faces")] == [90, 1, 30]
+
+
+def test_the_flow_module_is_the_command(imported):
+    summary = result_of_process(sys.executable, "-m", "flows.reindex")
+    assert [summary[name] for name in ("faces", "shards", "recall")] == [20, 1, 1]
+    assert result("status")["unindexed_faces"] == 0
+
+
+def test_a_plan_needs_no_gallery(gallery):
+    assert result("reindex", "--plan", 10**9)["lists"] == 131_072
+    assert not Path(gallery).exists()
+
+
+def test_flags_beat_variables_which_beat_defaults(imported, monkeypatch):
+    def hits(*flags):
+        return len(result("search", "--vectors", "q.npy", *flags)["results"][0]["faces"][0]["hits"])
+
+    np.save("q.npy", VECTORS[0])
+    assert hits() == 10
+    monkeypatch.setenv("FACEDEX_K", "3")
+    assert (hits(), hits("--k", 5)) == (3, 5)
+    monkeypatch.setenv("FACEDEX_FPIR", "often")
+    assert "FACEDEX_FPIR" in refusal("status", status=2)
+
+
+def test_wrong_usage_and_absent_galleries(gallery):
+    assert "--k" in refusal("search", "a.jpg", "--k", 0, status=2)
+    assert "either" in refusal("search", status=2)
+    assert run("ingest").status == 2
+    for command in (["status"], ["reindex"], ["search", "a.jpg"], ["export", "x.parquet"]):
+        assert "no gallery" in refusal(*command)
+    assert not Path(gallery).exists()
+
+
+def test_a_name_stays_text_in_a_terminal():
+    name = "[red]Ana\x1b[2J"
+    result("import", vector_file(Path("v.parquet"), VECTORS[:1], identities=[name]))
+    np.save("q.npy", VECTORS[0])
+    assert r"[red]Ana\x1b[2J" in run("search", "--vectors", "q.npy").out
+    assert json.dumps(name) in run("search", "--vectors", "q.npy", "--json").out

@@ -1,0 +1,71 @@
+"""Galleries of plain vectors."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from index.search.build import build_release
+from index.search.searcher import Searcher
+from index.store.importing import import_rows
+from index.store.job import Job
+from index.store.log import Log
+from index.store.objects import open_objects
+from index.store.parquet import list_column
+from index.store.segments import Edit, write_segment
+from index.store.view import View
+from schemas.log import Recipe
+from schemas.settings import Settings
+
+
+def random_vectors(count, dimension=8, seed=0):
+    vectors = np.random.default_rng(seed).standard_normal((count, dimension), np.float32)
+    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+
+
+def rows_of(vectors, first=0, identities=None, folder="/photos"):
+    photos = [f"{folder}/{first + row}.jpg" for row in range(len(vectors))]
+    names = pa.array([None] * len(photos) if identities is None else map(str, identities), pa.string())
+    return pa.table({"photo": photos, "identity": names, "embedding": list_column(vectors)})
+
+
+def vector_file(path, vectors, **options):
+    pq.write_table(rows_of(vectors, **options), path)
+    return path
+
+
+def create(uri, dimension=8):
+    objects = open_objects(uri)
+    Log(objects).create(Recipe(dimension=dimension))
+    return objects
+
+
+def add(objects, vectors, **options):
+    with Job(objects) as job:
+        import_rows(job, rows_of(vectors, **options))
+
+
+def removal(job, photos):
+    edit = Edit(old_photos=job.view.of_photos("photos", photos), old_faces=job.view.of_photos("faces", photos))
+    return write_segment(job.objects, job.id, edit)
+
+
+def remove(objects, photos):
+    with Job(objects) as job:
+        assert job.commit([removal(job, photos)]) == [True]
+
+
+def build(objects, run=map, **options):
+    with Job(objects) as job:
+        return build_release(job, run, **options)
+
+
+def view_of(objects):
+    return View.open(objects.uri)
+
+
+def searcher(objects):
+    return Searcher(view_of(objects), Settings.load().cache)
+
+
+def live(objects, table="faces", column="photo"):
+    return sorted(value for rows in view_of(objects).scan(table, [column]) for value in rows[column].to_pylist())

@@ -1,0 +1,96 @@
+"""Real servers on loopback, for the length of a `with` block."""
+
+import logging
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager
+from http.server import ThreadingHTTPServer
+
+import httpx
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def wait_until(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.05)
+    return result
+
+
+@contextmanager
+def moto():
+    from moto.server import ThreadedMotoServer
+
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    server = ThreadedMotoServer(ip_address="127.0.0.1", port=0, verbose=False)
+    server.start()
+    yield "http://{}:{}".format(*server.get_host_and_port())
+    server.stop()
+
+
+@contextmanager
+def seaweedfs(folder):
+    ports = {
+        f"{part}.port{kind}": free_port() for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
+    }
+    flags = "-s3 -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false -s3.port.iceberg=0"
+    flags += " -master.volumeSizeLimitMB=16 -volume.max=1000"
+    command = ["weed", "server", f"-dir={folder}", *flags.split(), *(f"-{name}={port}" for name, port in ports.items())]
+    url = f"http://127.0.0.1:{ports['s3.port']}"
+    with _process(command, url, AWS_ACCESS_KEY_ID="test", AWS_SECRET_ACCESS_KEY="test"):
+        yield url
+
+
+@contextmanager
+def prefect(home):
+    port = free_port()
+    command = [
+        sys.executable,
+        "-m",
+        "prefect",
+        "server",
+        "start",
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+        "--no-ui",
+    ]
+    url = f"http://127.0.0.1:{port}/api"
+    with _process(command, f"{url}/health", PREFECT_HOME=str(home), PREFECT_API_URL=url):
+        yield url
+
+
+@contextmanager
+def handled_by(handler):
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+@contextmanager
+def _process(command, url, **environment):
+    def answers():
+        assert process.poll() is None, f"{command[0]} has ended"
+        try:
+            return httpx.get(url).status_code < 500
+        except httpx.HTTPError:
+            return False
+
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(command, env={**os.environ, **environment}, **quiet) as process:
+        try:
+            wait_until(answers)
+            yield
+        finally:
+            process.kill()

@@ -1,0 +1,106 @@
+import tempfile
+from pathlib import Path
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from index.status import gallery_status
+from index.store import compaction
+from index.store.job import Job
+from index.store.parquet import read_file
+from schemas.errors import GalleryError
+from tests.galleries import add, create, live, random_vectors, remove, view_of
+
+
+def test_faces_are_found_by_photo_and_by_identity(place):
+    objects = create(place)
+    vectors = random_vectors(6)
+    add(objects, vectors, identities="aabbcc")
+    remove(objects, ["/photos/2.jpg"])
+    view = view_of(objects)
+    assert view.of_photos("faces", ["/photos/4.jpg", "/photos/2.jpg"])["embedding"].to_pylist() == [vectors[4].tolist()]
+    assert view.of_identities(["b", "nobody"])["photo"].to_pylist() == ["/photos/3.jpg"]
+
+
+def test_a_look_up_reads_one_row_group(gallery, monkeypatch):
+    objects = create(gallery)
+    add(objects, random_vectors(20_000))
+    read = []
+    real = pq.ParquetFile.read_row_groups
+    monkeypatch.setattr(pq.ParquetFile, "read_row_groups", lambda *a, **k: read.extend(a[1]) or real(*a, **k))
+    assert len(view_of(objects).of_photos("faces", ["/photos/77.jpg"])) == 1
+    assert len(read) == 1
+
+
+def test_a_stretch_reads_exactly_its_rows(gallery):
+    objects = create(gallery)
+    add(objects, random_vectors(3000))
+    (file,) = view_of(objects).snapshot.table("faces")
+    whole = pa.concat_tables(read_file(objects, file, ["photo"]))
+    assert pa.concat_tables(read_file(objects, file, ["photo"], stretch=range(1030, 2049))) == whole[1030:2049]
+
+
+def test_tables_are_plain_parquet(gallery):
+    add(create(gallery), random_vectors(5), identities="aabbb")
+    query = (
+        f"SELECT identity, count(*), max(len(embedding)) FROM '{gallery}/data/*/*.faces.parquet' GROUP BY 1 ORDER BY 1"
+    )
+    assert duckdb.sql(query).fetchall() == [("a", 2, 8), ("b", 3, 8)]
+
+
+def test_a_flipped_bit_is_an_error_and_not_a_wrong_vector(gallery):
+    objects = create(gallery)
+    vectors = random_vectors(1000)
+    add(objects, vectors)
+    (path,) = Path(gallery).rglob("*.faces.parquet")
+    data = bytearray(path.read_bytes())
+    data[data.index(vectors[5].tobytes())] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(GalleryError, match="damaged"):
+        live(objects, column="embedding")
+
+
+def test_compaction_merges_files_and_keeps_a_removal_that_lands_meanwhile(place, monkeypatch):
+    objects = create(place)
+    for first in range(compaction.FAN_IN):
+        add(objects, random_vectors(2, seed=first), first=2 * first)
+    remove(objects, ["/photos/0.jpg"])
+    monkeypatch.setattr(compaction, "_MERGE_BYTES", 20_000)
+    with Job(objects) as job:
+        remove(objects, ["/photos/1.jpg"])
+        compaction.compact(job)
+    assert live(objects) == live(objects, "photos") == sorted(f"/photos/{number}.jpg" for number in range(2, 32))
+    assert 1 < len(view_of(objects).snapshot.table("faces")) < 8
+    assert len(view_of(objects).of_photos("faces", ["/photos/1.jpg", "/photos/9.jpg"])) == 1
+
+
+@given(
+    st.lists(
+        st.tuples(st.sampled_from(["add", "remove", "merge"]), st.integers(0, 3), st.sampled_from("ab")), max_size=10
+    )
+)
+def test_any_sequence_of_edits_agrees_with_a_dictionary(steps):
+    with tempfile.TemporaryDirectory() as folder:
+        objects, model = create(folder), {}
+        for action, number, name in steps:
+            photo = f"/photos/{number}.jpg"
+            if action == "add":
+                add(objects, random_vectors(1, seed=number), first=number, identities=[name])
+                model[photo] = name
+            elif action == "remove" and model.pop(photo, None):
+                remove(objects, [photo])
+            elif action == "merge":
+                with Job(objects) as job:
+                    if files := job.head.table(["photos", "faces", "links", "dead"][number]):
+                        assert compaction.merge(job, files)
+        view = view_of(objects)
+        status = gallery_status(view, 0.01)
+        assert live(objects) == live(objects, "photos") == sorted(model)
+        assert (status.photos, status.faces, status.identities) == (len(model), len(model), len(set(model.values())))
+        assert sorted(view.of_identities(["a"])["photo"].to_pylist()) == sorted(p for p in model if model[p] == "a")
+        assert np.all(np.diff(view.dead) > 0)

@@ -1,0 +1,1 @@
+"""Ray start-up and the actors. The only Ray importer."""

@@ -1,0 +1,62 @@
+"""What the driver and the actors send each other, and how pending photos are cut into batches."""
+
+import math
+from collections import Counter, deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from index.store.pending import PendingPhoto
+from index.store.segments import Segment
+from index.store.sources import Source
+from index.store.view import View
+
+BATCH_SECONDS = 10  # an actor hands back what it has not started by then, so work is committed often
+_MOST_PHOTOS = 512
+_LEAST_PHOTOS = 8
+_MOST_BYTES = 96 << 20  # read ahead by one actor
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """What all batches of one pass over a source share."""
+
+    job: str
+    view: View
+    source: Source
+
+
+@dataclass(frozen=True)
+class BatchResult:
+    segment: Segment | None
+    tally: Counter[str]
+    finished: int  # photos
+    unfinished: list[PendingPhoto]
+
+
+class Backlog:
+    def __init__(self, photos: Iterable[PendingPhoto], count: int, actors: int) -> None:
+        self._photos, self._left, self._actors = iter(photos), count, actors
+        self._returned: deque[PendingPhoto] = deque()
+
+    def take(self) -> list[PendingPhoto]:
+        """The next batch, or an empty one. Batches shrink near the end, so that the actors finish together."""
+        most = min(_MOST_PHOTOS, max(_LEAST_PHOTOS, math.ceil(self._left / (1.5 * self._actors))))
+        batch: list[PendingPhoto] = []
+        size = 0
+        while len(batch) < most and size < _MOST_BYTES:
+            photo = self._returned.popleft() if self._returned else next(self._photos, None)
+            if photo is None:
+                break
+            if photo.suspect and batch:
+                self._returned.appendleft(photo)
+                break
+            batch.append(photo)
+            size += photo.size
+            if photo.suspect:
+                break  # alone, it can take no other photo down with it
+        self._left -= len(batch)
+        return batch
+
+    def give_back(self, photos: list[PendingPhoto]) -> None:
+        self._returned += photos
+        self._left += len(photos)

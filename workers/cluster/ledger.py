@@ -1,0 +1,73 @@
+"""Committing the actors' results, and counting what has landed."""
+
+import time
+from collections import Counter
+from contextlib import suppress
+from typing import Self
+
+from index.store.job import Job
+from index.store.pending import Pending
+from schemas.errors import FacedexError
+from schemas.log import group_of
+from schemas.results import IngestSummary
+from workers.cluster.batches import BatchResult
+
+_SECONDS_BETWEEN_COMMITS = 2
+
+
+class Ledger:
+    """A context manager, which commits what is left even when the run is interrupted."""
+
+    def __init__(self, job: Job, tally: Counter[str]) -> None:
+        self.job = job
+        self.lost_a_race = False
+        self._tally = tally
+        self._waiting: list[BatchResult] = []
+        self._committed_at = 0.0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        with suppress(*([FacedexError] if failure else [])):  # the first error is the one to show
+            self._commit()
+
+    def add(self, result: BatchResult) -> bool:
+        """Returns whether this led to a commit."""
+        if result.segment:
+            self._waiting.append(result)
+        else:
+            self._tally.update(result.tally)
+        due = time.monotonic() - self._committed_at > _SECONDS_BETWEEN_COMMITS
+        if due:
+            self._commit()
+        return due
+
+    def _commit(self) -> None:
+        # Taken off first: a commit whose fate is unknown must never be tried a second time.
+        results, self._waiting = self._waiting, []
+        segments = [result.segment for result in results if result.segment]
+        for result, landed in zip(results, self.job.commit(segments), strict=True):
+            self._tally.update(result.tally if landed else ())
+            self.lost_a_race |= not landed
+        self._committed_at = time.monotonic()
+
+
+def summary_of(tally: Counter[str], pending: Pending, labels_unmatched: int, seconds: float) -> IngestSummary:
+    failures, rejections = group_of(tally, "failed"), group_of(tally, "rejected")
+    seen = pending.seen - tally["vanished"]
+    return IngestSummary(
+        photos_seen=seen,
+        photos_processed=tally["processed"],
+        photos_unchanged=max(0, seen - tally["processed"]),
+        photos_relabelled=tally["relabelled"],
+        photos_without_faces=tally["no_face"],
+        photos_failed=sum(failures.values()),
+        faces_accepted=tally["accepted"],
+        faces_rejected=sum(rejections.values()),
+        failures=failures,
+        rejections=rejections,
+        files_skipped=dict(pending.skipped),
+        labels_unmatched=labels_unmatched,
+        seconds=round(seconds, 2),
+    )

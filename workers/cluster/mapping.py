@@ -1,0 +1,33 @@
+"""Ray as the map function that `index` shares its work out with."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import ray
+
+from index.parallel import MapFunction, Result, Task
+from workers.cluster import runtime
+
+
+@contextmanager
+def cluster_map(least_tasks: float) -> Iterator[MapFunction]:
+    """Use the cluster if there is one. A local Ray is started only for `least_tasks` tasks or more."""
+    with ExitStack() as stack:
+
+        def run(function: Callable[[Task], Result], tasks: Sequence[Task], /) -> Iterable[Result]:
+            shared_out = len(tasks) >= (2 if ray.is_initialized() else least_tasks)
+            if not tasks or not (shared_out or runtime.cluster_address()):
+                return [function(task) for task in tasks]
+            stack.enter_context(runtime.connected())
+            # Ray gives a task as many threads as it has cores.
+            smallest = int(min((node["CPU"] for node in runtime.nodes()), default=1))
+            remote: Any = ray.remote(num_cpus=max(1, min(smallest, runtime.cores() // len(tasks))))(_call)
+            shared = ray.put(function)
+            return [runtime.result_of(reference) for reference in [remote.remote(shared, task) for task in tasks]]
+
+        yield run
+
+
+def _call(function: Callable[[Task], Result], task: Task) -> Result:
+    return function(task)

@@ -1,0 +1,56 @@
+"""The driver's side of the ingest actors."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import psutil
+
+from index.store.pending import PendingPhoto
+from schemas.log import Recipe
+from schemas.options import Device
+from schemas.settings import Settings
+from workers.cluster import runtime
+from workers.cluster.batches import BATCH_SECONDS, Assignment, BatchResult
+from workers.cluster.pool import ActorLostError, ActorPool
+
+_PHOTOS_AN_ACTOR = 8  # fewer are done before another actor has started
+_ACTOR_BYTES = 1 << 30
+
+
+class PhotoActors:
+    def __init__(self, pool: ActorPool, photo_timeout: float) -> None:
+        self.size = pool.size
+        self._call: Callable[..., BatchResult] = partial(pool.call, timeout=BATCH_SECONDS + photo_timeout)
+
+    def process(self, assignment: Assignment, photos: list[PendingPhoto]) -> BatchResult:
+        """If the actor is lost, its photos come back as suspects; a suspect that loses another one has failed."""
+        try:
+            return self._call("process", assignment, photos)
+        except ActorLostError as error:
+            if not photos[0].suspect:
+                return BatchResult(None, Counter(), 0, [photo._replace(suspect=True) for photo in photos])
+            try:
+                return self._call("give_up", assignment, photos[0], str(error))
+            except ActorLostError:
+                return BatchResult(None, Counter(), 0, photos)
+
+
+@contextmanager
+def photo_actors(recipe: Recipe, settings: Settings, photos: int) -> Iterator[PhotoActors]:
+    with runtime.connected():
+        size = runtime.cores()
+        if not runtime.cluster_address():
+            size = min(size, psutil.virtual_memory().available // _ACTOR_BYTES)
+        size = max(1, min(settings.actors or size, runtime.cores(), math.ceil(photos / _PHOTOS_AN_ACTOR)))
+        with ActorPool(partial(_worker, recipe, settings.model, settings.device), size) as pool:
+            yield PhotoActors(pool, settings.photo_timeout)
+
+
+def _worker(recipe: Recipe, model: str | None, device: Device) -> Any:
+    from workers.cluster.photo_worker import PhotoWorker  # the driver need not load OpenVINO
+
+    return PhotoWorker(recipe, model, device)

@@ -1,0 +1,92 @@
+"""What runs inside an ingest actor: fetch photos, find their faces, write Parquet."""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from index.store.keys import content_hash
+from index.store.pending import PendingPhoto
+from index.store.segments import write_segment
+from index.store.sources import Source
+from schemas.errors import ArchivedError, MissingObjectError, PhotoError, StorageError
+from schemas.log import Recipe
+from schemas.options import Device, Failure
+from schemas.settings import Settings
+from workers.cluster.batches import BATCH_SECONDS, Assignment, BatchResult
+from workers.cluster.photo_rows import PhotoRows
+from workers.enrolment import gallery_pack
+from workers.vision.photo import check_size
+from workers.vision.pipeline import Pipeline
+
+_PARALLEL_READS = 16
+
+Fetched = tuple[bytes, str] | PhotoError | None  # bytes and their hash; None if the photo is gone
+
+
+class PhotoWorker:
+    def __init__(self, recipe: Recipe, model: str | None, device: Device) -> None:
+        self._pipeline = Pipeline(gallery_pack(recipe, model), Settings.load().cache, device)
+
+    def process(self, assignment: Assignment, photos: list[PendingPhoto]) -> BatchResult:
+        deadline = time.monotonic() + BATCH_SECONDS
+        assignment.view.require_lease(assignment.job)
+        recipe = assignment.view.snapshot.recipe
+        rows = PhotoRows(assignment.view, photos)
+        unread: deque[PendingPhoto] = deque()
+        for photo in photos:
+            rows.keep(photo) if rows.still_holds(photo) else unread.append(photo)
+
+        in_pipeline: deque[tuple[PendingPhoto, str]] = deque()
+        readers = ThreadPoolExecutor(_PARALLEL_READS if assignment.source.is_remote else 2)
+
+        def changed() -> Iterator[bytes]:
+            for fetched in readers.map(partial(_fetch, assignment.source), list(unread)):
+                photo = unread.popleft()
+                if isinstance(fetched, PhotoError):
+                    rows.fail(photo, fetched)
+                elif fetched is None:
+                    rows.tally["vanished"] += 1
+                elif rows.still_holds(photo, fetched[1]):
+                    rows.keep(photo)
+                else:
+                    in_pipeline.append((photo, fetched[1]))
+                    yield fetched[0]
+                if time.monotonic() > deadline:
+                    return
+
+        try:
+            for result in self._pipeline.process(changed(), recipe.quality, recipe.min_face):
+                photo, content = in_pipeline.popleft()
+                rows.fail(photo, result) if isinstance(result, PhotoError) else rows.add(photo, content, result)
+        finally:
+            readers.shutdown(wait=False, cancel_futures=True)
+        return _written(assignment, rows, len(photos) - len(unread), list(unread))
+
+    def give_up(self, assignment: Assignment, photo: PendingPhoto, cause: str) -> BatchResult:
+        """Record a photo that takes its actor down, without opening it."""
+        rows = PhotoRows(assignment.view, [photo])
+        rows.fail(photo, PhotoError(Failure.CRASHED, cause))
+        return _written(assignment, rows, 1, [])
+
+
+def _fetch(source: Source, photo: PendingPhoto) -> Fetched:
+    if photo.bad_name:
+        return PhotoError(Failure.BAD_NAME, "its name is not valid UTF-8; rename it")
+    try:
+        check_size(photo.size)
+        data = source.read(photo.photo)
+    except PhotoError as error:
+        return error
+    except MissingObjectError:
+        source.check()  # or a source that this machine cannot see would look like deleted photos
+        return None
+    except StorageError as error:
+        return PhotoError(Failure.ARCHIVED if isinstance(error, ArchivedError) else Failure.UNREADABLE, str(error))
+    return data, content_hash(data)
+
+
+def _written(assignment: Assignment, rows: PhotoRows, finished: int, unfinished: list[PendingPhoto]) -> BatchResult:
+    segment = write_segment(assignment.view.objects, assignment.job, rows.edit())
+    return BatchResult(segment if segment.files else None, rows.tally, finished, unfinished)

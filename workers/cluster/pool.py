@@ -1,0 +1,102 @@
+"""Long-lived Ray actors over a plain class, lent to one caller at a time."""
+
+import logging
+import queue
+from collections.abc import Callable
+from typing import Any, Self
+
+import ray
+from ray.exceptions import GetTimeoutError, OutOfMemoryError, RayActorError
+
+from schemas.errors import ClusterError
+from workers.cluster.runtime import result_of
+
+_START_SECONDS = 900  # to be placed on a node, download a pack and load it
+_START_ATTEMPTS = 3
+
+logger = logging.getLogger(__name__)
+
+
+class ActorLostError(ClusterError):
+    """The actor died or hung during a call, and has been replaced. The call may have finished first."""
+
+
+class _Host:
+    """Builds its worker in a call of its own, so that errors in loading reach the caller as themselves."""
+
+    def start(self, make: Callable[[], Any]) -> None:
+        self._worker = make()
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        return getattr(self._worker, method)(*arguments)
+
+
+class Actor:
+    """One actor, which is replaced by a new one when it is lost."""
+
+    def __init__(self, make: Callable[[], Any], **resources: Any) -> None:
+        self._make = make
+        self._class: Any = ray.remote(**resources)(_Host)
+        self._stopped = False
+        self._start()
+
+    def call(self, method: str, *arguments: Any, timeout: float) -> Any:
+        self._wait_until_started()
+        try:
+            return result_of(self._handle.call.remote(method, *arguments), timeout)
+        except (RayActorError, OutOfMemoryError, GetTimeoutError) as error:
+            self._replace()
+            hung = isinstance(error, GetTimeoutError)
+            raise ActorLostError(f"its worker {f'took over {timeout:.0f} s' if hung else 'died'}") from None
+
+    def stop(self) -> None:
+        self._stopped = True
+        ray.kill(self._handle)
+
+    def _start(self) -> None:
+        self._handle = self._class.remote()
+        self._starting = self._handle.start.remote(self._make)
+
+    def _replace(self) -> None:
+        if self._stopped:
+            raise ClusterError("The actor was stopped.")
+        ray.kill(self._handle)
+        self._start()
+
+    def _wait_until_started(self) -> None:
+        for _ in range(_START_ATTEMPTS):
+            try:
+                result_of(self._starting, _START_SECONDS)
+                return
+            except GetTimeoutError:
+                raise ClusterError(
+                    f"Ray found no room for an actor in {_START_SECONDS} s. Check `ray status`."
+                ) from None
+            except (RayActorError, OutOfMemoryError):
+                self._replace()
+        raise ClusterError("An actor died each time that it started. Check the memory and the logs of Ray's nodes.")
+
+
+class ActorPool:
+    """A context manager. `call` blocks until an actor is free, and may be used from many threads."""
+
+    def __init__(self, make: Callable[[], Any], size: int) -> None:
+        self.size = size
+        self._actors = [Actor(make, num_cpus=1) for _ in range(size)]
+        self._free: queue.SimpleQueue[Actor] = queue.SimpleQueue()
+        for actor in self._actors:
+            self._free.put(actor)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for actor in self._actors:
+            actor.stop()
+
+    def call(self, method: str, *arguments: Any, timeout: float) -> Any:
+        actor = self._free.get()
+        try:
+            return actor.call(method, *arguments, timeout=timeout)
+        finally:
+            self._free.put(actor)

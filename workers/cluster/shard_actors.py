@@ -1,0 +1,88 @@
+"""A release's shards spread over Ray actors: scatter the queries, merge the answers."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import ray
+
+from index.search.filters import Filter
+from index.search.plan import fits
+from index.search.ranking import Neighbours
+from index.search.shard_set import ShardSet
+from index.store.view import View
+from schemas.arrays import Floats
+from schemas.errors import ClusterError
+from schemas.log import Shard
+from schemas.settings import Settings
+from workers.cluster import runtime
+from workers.cluster.pool import Actor, ActorLostError
+
+_SEARCH_SECONDS = 600
+_ATTEMPTS = 3
+_TOO_LARGE = "The index needs {:.1f} GB of memory, which {}.\n{}; `facedex reindex --plan N` gives the sizing."
+
+
+class ShardActors:
+    """Answers from every shard or not at all. Safe to call from several threads."""
+
+    def __init__(self, actors: Sequence[Actor], threads: ThreadPoolExecutor) -> None:
+        self._actors = [(actor, threading.Lock()) for actor in actors]
+        self._threads = threads
+
+    def search(self, queries: Floats, k: int, only: Filter) -> Neighbours:
+        def ask(actor: Actor, turn: threading.Lock) -> Neighbours:
+            with turn:
+                for _ in range(_ATTEMPTS):
+                    try:
+                        found: Neighbours = actor.call("search", queries, k, only, timeout=_SEARCH_SECONDS)
+                        return found
+                    except ActorLostError:
+                        continue  # its replacement loads the same shards
+            raise ClusterError("Part of the index keeps losing its actor, so the search has no whole answer.")
+
+        asked = [self._threads.submit(ask, *pair) for pair in self._actors]
+        return Neighbours.merged([answer.result() for answer in asked], k)
+
+
+@contextmanager
+def shard_actors(view: View, node_memory: int | None) -> Iterator[ShardActors]:
+    """`node_memory` caps what each node is taken to have."""
+    shards = view.snapshot.release.shards
+    needed = sum(shard.memory for shard in shards) / 1e9
+    if not runtime.cluster_address() and not ray.is_initialized():
+        raise ClusterError(_TOO_LARGE.format(needed, "this machine lacks", "Set RAY_ADDRESS to search it on a cluster"))
+    with runtime.connected(), ExitStack() as stack:
+        nodes = runtime.nodes()
+        groups = _grouped(shards, max(1, len(nodes)))
+        memory = int(min((min(node["memory"], node_memory or node["memory"]) for node in nodes), default=0))
+        if not all(fits(sum(shard.memory for shard in group), memory) for group in groups):
+            raise ClusterError(
+                _TOO_LARGE.format(needed, f"Ray's {len(nodes)} node(s) lack", "Add nodes, or use smaller shards")
+            )
+        actors = []
+        for group in groups:
+            # No cores are reserved, so that a lost node's shards can move in beside others.
+            actors.append(
+                Actor(
+                    partial(_load, view, group),
+                    num_cpus=0,
+                    memory=sum(shard.memory for shard in group),
+                    scheduling_strategy="SPREAD",
+                )
+            )
+            stack.callback(actors[-1].stop)
+        yield ShardActors(actors, stack.enter_context(ThreadPoolExecutor(4 * len(actors))))
+
+
+def _grouped(shards: Sequence[Shard], count: int) -> list[list[Shard]]:
+    groups: list[list[Shard]] = [[] for _ in range(min(count, len(shards)))]
+    for shard in sorted(shards, key=lambda shard: -shard.memory):
+        min(groups, key=lambda group: sum(member.memory for member in group)).append(shard)
+    return groups
+
+
+def _load(view: View, shards: list[Shard]) -> ShardSet:
+    return ShardSet(view, shards, Settings.load().cache)

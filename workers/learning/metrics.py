@@ -1,0 +1,41 @@
+"""Figures from scores. A comparison in which a face was missed has the score -inf."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from schemas.arrays import Floats, Ints, Mask
+
+
+def best_threshold(scores: Floats, same: Mask) -> float:
+    """The cut, halfway between two scores, that gets the most pairs right."""
+    scores, same = scores[np.isfinite(scores)], same[np.isfinite(scores)]
+    order = np.argsort(scores, kind="stable")
+    edges = np.concatenate([[-1], scores[order], [1]])
+    gains = np.concatenate([[0], np.cumsum(np.where(same[order], -1, 1))]).astype(float)
+    gains[1:-1][np.diff(edges)[1:-1] == 0] = -np.inf  # no cut lies between equal scores
+    cut = int(gains.argmax())
+    return float(edges[cut] + edges[cut + 1]) / 2
+
+
+def cross_validated(scores: Floats, same: Mask, folds: Ints) -> tuple[Mask, float]:
+    """Which pairs are right at the threshold chosen on the other folds, and the mean of those thresholds."""
+    thresholds = np.array(
+        [best_threshold(scores[folds != fold], same[folds != fold]) for fold in range(folds.max() + 1)]
+    )
+    return ((scores >= thresholds[folds]) == same) & np.isfinite(scores), float(thresholds.mean())
+
+
+def true_rates(true: Floats, false: Floats, rates: Iterable[float]) -> dict[str, float]:
+    """For each false rate that `false` is long enough to measure, the share of `true` that is accepted."""
+    ordered = np.sort(false)[::-1]
+    return {
+        f"{rate:g}": round(float(np.mean(true > ordered[int(rate * len(false))])), 4)
+        for rate in rates
+        if 1 <= rate * len(false) < len(false)
+    }
+
+
+def roc(true: Floats, false: Floats) -> list[tuple[float, float]]:
+    rates = np.geomspace(1.001 / max(2, len(false)), 0.999, 60)
+    return [(float(rate), share) for rate, share in true_rates(true, false, rates).items()]

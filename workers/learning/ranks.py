@@ -1,0 +1,74 @@
+"""Where each probe's own person ranks among everyone else."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from index.search.strangers import fit_strangers
+from index.search.thresholds import score_at
+from schemas.arrays import Floats, Ints
+from workers.learning.embedding import MainFaces
+
+_BLOCK = 4096  # faces compared with all probes at a time
+_DROP_RATE = 0.001  # of distractors that are dropped though they are strangers
+
+
+@dataclass(frozen=True)
+class Distractors:
+    rows: Ints  # of the photos that they come from
+    vectors: Floats
+    synthetic: int  # how many more to draw from a Gaussian with the real faces' mean and covariance
+    dropped: int
+    real: Floats  # all faces at hand
+
+    @classmethod
+    def among(cls, faces: MainFaces, first: int, people: Ints, wanted: int | None, drop_mates: bool) -> Self:
+        """The photos from `first` on. Those before are of `people`."""
+        rows = first + np.flatnonzero(faces.found[first:])
+        synthetic, count = max(0, (wanted or 0) - len(rows)), len(rows)
+        known = faces.found[:first]
+        if drop_mates and count and (fitted := fit_strangers(faces.vectors[:first][known], people[known])):
+            threshold = score_at(fitted, _DROP_RATE, int(known.sum()))
+            blocks = np.array_split(faces.vectors[rows], 1 + count // _BLOCK)
+            rows = rows[np.concatenate([(block @ faces.vectors[:first].T).max(axis=1) for block in blocks]) < threshold]
+        return cls(rows, faces.vectors[rows], synthetic, count - len(rows), faces.vectors[faces.found])
+
+    def blocks(self) -> Iterator[Floats]:
+        yield from (self.vectors[at : at + _BLOCK] for at in range(0, len(self.vectors), _BLOCK))
+        if self.synthetic:
+            mean = self.real.mean(axis=0)
+            _, spreads, axes = np.linalg.svd((self.real - mean) / np.sqrt(len(self.real)), full_matrices=False)
+            random = np.random.default_rng(0)
+            for at in range(0, self.synthetic, _BLOCK):
+                noise = random.standard_normal((min(_BLOCK, self.synthetic - at), len(spreads)), np.float32)
+                block = (mean + noise * spreads @ axes).astype(np.float32)
+                yield block / np.linalg.norm(block, axis=1, keepdims=True)
+
+
+class Ranks(NamedTuple):
+    rank: np.ndarray  # from 1; infinite if the probe's face or its mate's was missed
+    mate_score: Floats
+    other_score: Floats  # the best of anyone else: what the probe would score as a stranger
+    other: Ints  # who that was, counting through the mates and then the distractors
+
+
+def rank_probes(probes: Floats, own: Ints, mates: Floats, distractors: Distractors) -> Ranks:
+    lines = np.arange(len(probes))
+    mate_score = np.einsum("ij,ij->i", probes, mates[own])
+    rank = np.where(probes.any(axis=1) & mates[own].any(axis=1), 1.0, np.inf)
+    other_score, other = np.full(len(probes), -np.inf, np.float32), np.zeros(len(probes), np.int64)
+    first = 0
+    mate_blocks = (mates[at : at + _BLOCK] for at in range(0, len(mates), _BLOCK))
+    for block in itertools.chain(mate_blocks, distractors.blocks()):
+        scores = probes @ block.T
+        here = (own >= first) & (own < first + len(block))
+        scores[lines[here], own[here] - first] = -np.inf
+        rank += (scores >= mate_score[:, None]).sum(axis=1)
+        best = scores.argmax(axis=1)
+        better = scores[lines, best] > other_score
+        other_score[better], other[better] = scores[lines, best][better], first + best[better]
+        first += len(block)
+    return Ranks(rank, mate_score, other_score, other)

@@ -1,0 +1,23 @@
+"""Opening a snapshot for search: in this process while its shards fit, and otherwise on Ray actors."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import psutil
+
+from index.search.plan import fits
+from index.search.searcher import Searcher
+from index.store.view import View
+from schemas.settings import Settings
+
+
+@contextmanager
+def open_searcher(view: View, settings: Settings) -> Iterator[Searcher]:
+    memory = settings.search_memory or psutil.virtual_memory().total
+    if fits(sum(shard.memory for shard in view.snapshot.release.shards), memory):
+        yield Searcher(view, settings.cache)
+        return
+    from workers.cluster.shard_actors import shard_actors
+
+    with shard_actors(view, settings.search_memory) as shards:
+        yield Searcher(view, settings.cache, shards)

@@ -1,0 +1,1 @@
+"""Decoding, detection, alignment, quality and embedding. Needs neither the store nor Ray."""

@@ -1,0 +1,98 @@
+"""Getting every network into ONNX, the form that engines run. Results are cached, so torch loads only once."""
+
+import json
+import logging
+import pickle
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from schemas.errors import ModelError
+from workers.vision.weights import cached, file_digest
+
+if TYPE_CHECKING:
+    from torch.nn import Module
+
+logger = logging.getLogger(__name__)
+
+
+class GraphFacts(NamedTuple):
+    normalises: bool  # the graph shifts and scales raw pixels itself, as SFace does
+    batch: int | None  # set if the graph takes only that many images
+
+
+def mtcnn_onnx(cache: Path) -> list[Path]:
+    def network(name: str) -> "Module":
+        import facenet_pytorch
+
+        module: Module = getattr(facenet_pytorch, name)()
+        return module
+
+    return [
+        _exported(cache, "mtcnn-pnet", lambda: network("PNet"), 32, any_size=True),
+        _exported(cache, "mtcnn-rnet", lambda: network("RNet"), 24),
+        _exported(cache, "mtcnn-onet", lambda: network("ONet"), 48),
+    ]
+
+
+def dlib_onnx(weights: Path, cache: Path) -> Path:
+    def network() -> "Module":
+        from workers.vision.dlib_resnet import DlibResNet
+
+        return DlibResNet(weights.read_bytes())
+
+    return _exported(cache, f"dlib-{file_digest(weights)[:16]}", network, 150)
+
+
+def facenet_onnx(weights: Path, cache: Path) -> Path:
+    def network() -> "Module":
+        import torch
+        from facenet_pytorch import InceptionResnetV1
+
+        module: Module = InceptionResnetV1()
+        try:
+            state = torch.load(weights, map_location="cpu", weights_only=True)
+            module.load_state_dict({name: value for name, value in state.items() if not name.startswith("logits.")})
+        except (RuntimeError, EOFError, pickle.UnpicklingError):
+            raise ModelError(f"{weights} does not hold InceptionResnetV1 weights. Delete it and run again.") from None
+        return module
+
+    return _exported(cache, f"facenet-{file_digest(weights)[:16]}", network, 160)
+
+
+def graph_facts(network: Path, cache: Path) -> GraphFacts:
+    def inspect(target: Path) -> None:
+        import onnx
+
+        try:
+            graph = onnx.load(network, format="protobuf").graph
+            constants = {tensor.name for tensor in graph.initializer}
+            (image,) = (value for value in graph.input if value.name not in constants)
+            first = next(node for node in graph.node if image.name in node.input)
+            batch = image.type.tensor_type.shape.dim[0].dim_value
+        except Exception:  # protobuf has its own error types
+            raise ModelError(f"{network} is not an ONNX network with one image input.") from None
+        target.write_text(json.dumps(GraphFacts(first.op_type in ("Sub", "Mul", "Div"), batch if batch > 0 else None)))
+
+    return GraphFacts(*json.loads(cached(cache / "onnx" / f"{file_digest(network)[:16]}.json", inspect).read_text()))
+
+
+def _exported(cache: Path, name: str, make: Callable[[], "Module"], side: int, any_size: bool = False) -> Path:
+    def export(target: Path) -> None:
+        import torch
+
+        logger.info("Converting %s to ONNX, once for this machine", name.partition("-")[0])
+        axes = {0: "batch", 2: "height", 3: "width"} if any_size else {0: "batch"}
+        with warnings.catch_warnings(action="ignore"):
+            # The tracing exporter needs no further package and takes a fraction of the time.
+            torch.onnx.export(
+                make().eval(),
+                (torch.zeros(1, 3, side, side),),
+                str(target),
+                input_names=["image"],
+                dynamic_axes={"image": axes},
+                dynamo=False,
+            )
+
+    return cached(cache / "onnx" / f"{name}.onnx", export)

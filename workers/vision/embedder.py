@@ -1,0 +1,60 @@
+"""Cropping faces as a network was trained to see them, and turning crops into unit vectors."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from schemas.arrays import Floats, Pixels
+from schemas.errors import ModelError
+from workers.vision.conversion import dlib_onnx, facenet_onnx, graph_facts
+from workers.vision.engine import Engine, Feed
+from workers.vision.geometry import ARCFACE_TEMPLATE, Detections, alignments, box_transforms
+from workers.vision.packs import Layout, Pack
+from workers.vision.photo import Photo
+
+_GREY = (127.5, 127.5, 127.5)
+_FEEDS: dict[Layout, Feed] = {
+    "arcface": Feed(112, mean=_GREY, spread=127.5),
+    "facenet": Feed(160, mean=_GREY, spread=128),
+    "dlib": Feed(150, mean=(122.782, 117.001, 104.298), spread=256),
+}
+_TEMPLATES: dict[Layout, Floats | None] = {
+    "arcface": ARCFACE_TEMPLATE * np.float32(112),
+    "facenet": None,  # trained on plain boxes
+    "dlib": np.array([(47.2, 44.4), (101.8, 44.4), (74.5, 77.1), (50.7, 104.5), (98.3, 104.5)], np.float32),
+}
+
+
+class Embedder:
+    def __init__(self, pack: Pack, engine: Engine, cache: Path) -> None:
+        feed, onnx = _FEEDS[pack.layout], pack.embedder.fetch(cache)
+        if pack.layout == "arcface":
+            facts = graph_facts(onnx, cache)
+            feed = replace(Feed(feed.side) if facts.normalises else feed, batch=facts.batch and 1)
+        else:
+            onnx = (dlib_onnx if pack.layout == "dlib" else facenet_onnx)(onnx, cache)
+        self._network = engine.load(onnx, feed)
+        self._template = _TEMPLATES[pack.layout]
+        self.side = feed.side or 0
+        outputs = self._network(np.zeros((1, self.side, self.side, 3), np.uint8))
+        if outputs[0].size != outputs[0].shape[1]:
+            raise ModelError(f"{onnx} does not give one vector for each face, so it is not an embedder.")
+        self.dimension = outputs[0].size
+
+    def crops(self, photo: Photo, faces: Detections) -> list[Pixels]:
+        if self._template is None:
+            matrices = box_transforms(faces.boxes, self.side)
+        else:
+            matrices = alignments(faces.landmarks, self._template)
+        return [photo.warp(matrix, self.side) for matrix in matrices]
+
+    def embed(self, crops: list[Pixels]) -> Floats:
+        if not crops:
+            return np.empty((0, self.dimension), np.float32)
+        vectors = self._network(np.stack(crops))[0].reshape(len(crops), -1)
+        lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
+        if not (np.isfinite(lengths) & (lengths > 0)).all():
+            raise ModelError("The pack's embedder gives vectors that are zero or not numbers. Check its weights.")
+        units: Floats = vectors / lengths
+        return units

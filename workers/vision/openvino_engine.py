@@ -1,0 +1,62 @@
+"""The CPU engine."""
+
+from pathlib import Path
+
+import numpy as np
+import openvino as ov
+from openvino.preprocess import PrePostProcessor
+
+from schemas.arrays import Floats, Pixels
+from schemas.errors import ModelError
+from workers.vision.engine import Feed, Network
+
+_MAX_BATCH = 64  # bounds the memory of one call
+
+
+class OpenVinoEngine:
+    def __init__(self, threads: int) -> None:
+        self._core = ov.Core()
+        self._config = {
+            "INFERENCE_NUM_THREADS": threads,
+            "NUM_STREAMS": 1,
+            # Pinned, every actor on a machine would choose the same core.
+            "ENABLE_CPU_PINNING": False,
+            # Some processors default to 16 bits, which would make vectors depend on the machine.
+            "INFERENCE_PRECISION_HINT": "f32",
+        }
+
+    def load(self, onnx: Path, feed: Feed) -> Network:
+        try:
+            model = _with_feed(self._core.read_model(onnx), feed)
+            request = self._core.compile_model(model, "CPU", self._config).create_infer_request()
+        except RuntimeError as error:
+            cause = str(error).strip().splitlines()[-1]
+            raise ModelError(f"Cannot run {onnx} as this kind of network: {cause}") from None
+        step = feed.batch or _MAX_BATCH
+        outputs = range(len(model.outputs))
+
+        def run_part(images: Pixels) -> list[Floats]:
+            request.set_input_tensor(ov.Tensor(np.require(images, requirements=["C", "W"]), shared_memory=True))
+            request.infer(share_outputs=True)
+            return [request.get_output_tensor(index).data.copy() for index in outputs]
+
+        def run(images: Pixels) -> list[Floats]:
+            parts = [run_part(images[start : start + step]) for start in range(0, len(images), step)]
+            return parts[0] if len(parts) == 1 else [np.concatenate(part) for part in zip(*parts, strict=True)]
+
+        return run
+
+
+def _with_feed(model: ov.Model, feed: Feed) -> ov.Model:
+    """Make the graph take RGB bytes, so that conversion is fused into it."""
+    side = feed.side or -1
+    model.reshape([feed.batch or -1, 3, side, side])
+    wrapper = PrePostProcessor(model)
+    wrapper.input().tensor().set_element_type(ov.Type.u8).set_layout(ov.Layout("NHWC"))
+    wrapper.input().model().set_layout(ov.Layout("NCHW"))
+    steps = wrapper.input().preprocess().convert_layout(ov.Layout("NCHW")).convert_element_type(ov.Type.f32)
+    if feed.spread != 1:
+        steps.mean(list(feed.mean)).scale(feed.spread)
+    if feed.bgr:
+        steps.reverse_channels()
+    return wrapper.build()
