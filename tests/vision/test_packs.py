@@ -15,6 +15,7 @@ from tests import servers
 from tests.photos import astronaut, encoded, hopper, portrait
 from workers.vision.embedder import Embedder
 from workers.vision.engine import open_engine
+from workers.vision.geometry import Detections
 from workers.vision.packs import find_pack
 from workers.vision.photo import Photo
 from workers.vision.pipeline import Pipeline
@@ -24,7 +25,7 @@ from workers.vision.weights import Download, LocalFile
 def embedder_and_crops(pack, dlib, cache):
     embedder = Embedder(pack, open_engine(Device.CPU, 1), cache)
     photos = [Photo(encoded(image)) for image in (astronaut(), hopper(), portrait(1))]
-    return embedder, [embedder.crops(photo, dlib.detect(photo))[0] for photo in photos]
+    return embedder, embedder.crops(photos, Detections.joined([faces[:1] for faces in dlib.detect(photos)]))
 
 
 def assert_agree(ours, theirs):

@@ -11,12 +11,12 @@ from workers.vision.quality import measure, rejections, scores
 
 @pytest.fixture(scope="module")
 def face(dlib):
-    return dlib.detect(Photo(encoded(astronaut())))[:1]
+    return dlib.detect([Photo(encoded(astronaut()))])[0][:1]
 
 
 def judged(image, face, level=Quality.STANDARD):
     """With the face's place given, so that the filter is tested and not the detector."""
-    measures = measure(Photo(encoded(image, "PNG")), face)
+    measures = measure([Photo(encoded(image, "PNG"))], face)
     return rejections(measures, level, 40)[0], scores(measures)[0]
 
 

@@ -43,7 +43,7 @@ class MainFaces:
         tasks = [(model, shots[at : at + _PHOTOS_A_TASK]) for at in range(0, len(shots), _PHOTOS_A_TASK)]
         vectors, boxes, turns = map(np.concatenate, zip(*run(_main_faces, tasks), strict=True))
         named = np.array([shot.path.parent.name.lower() == "profile" for shot in shots])
-        return cls(vectors, boxes, vectors.any(axis=1), named | (turns > LIMITS[Quality.STRICT].turn))
+        return cls(vectors, boxes, np.count_nonzero(vectors, axis=1) > 0, named | (turns > LIMITS[Quality.STRICT].turn))
 
 
 @lru_cache(maxsize=1)
@@ -58,7 +58,7 @@ def _main_faces(task: tuple[str, Sequence[Shot]]) -> tuple[Floats, Ints, Floats]
     boxes, turns = np.zeros((len(shots), 4), np.int64), np.zeros(len(shots), np.float32)
     for row, faces in enumerate(pipeline.process(_bytes_of(shots), Quality.OFF)):
         if isinstance(faces, Faces) and len(faces):
-            vectors[row], boxes[row], turns[row] = faces.vectors[0], faces.boxes[0], faces.measures.turn[0]
+            vectors[row], boxes[row], turns[row] = faces.vectors[0], faces.boxes[0], faces.turns[0]
     return vectors, boxes, turns
 
 

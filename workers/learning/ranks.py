@@ -23,6 +23,7 @@ class Distractors:
     synthetic: int  # how many more to draw from a Gaussian with the real faces' mean and covariance
     dropped: int
     real: Floats  # all faces at hand
+    people: int  # among those
 
     @classmethod
     def among(cls, faces: MainFaces, first: int, people: Ints, wanted: int | None, drop_mates: bool) -> Self:
@@ -34,17 +35,29 @@ class Distractors:
             threshold = score_at(fitted, _DROP_RATE, int(known.sum()))
             blocks = np.array_split(faces.vectors[rows], 1 + count // _BLOCK)
             rows = rows[np.concatenate([(block @ faces.vectors[:first].T).max(axis=1) for block in blocks]) < threshold]
-        return cls(rows, faces.vectors[rows], synthetic, count - len(rows), faces.vectors[faces.found])
+        return cls(
+            rows,
+            faces.vectors[rows],
+            synthetic,
+            count - len(rows),
+            faces.vectors[faces.found],
+            len(np.unique(people)) + count,
+        )
 
     def blocks(self) -> Iterator[Floats]:
         yield from (self.vectors[at : at + _BLOCK] for at in range(0, len(self.vectors), _BLOCK))
         if self.synthetic:
             mean = self.real.mean(axis=0)
-            _, spreads, axes = np.linalg.svd((self.real - mean) / np.sqrt(len(self.real)), full_matrices=False)
+            # A few people span a few directions, in which made-up faces would be unfairly close to them.
+            covariance, dimension = np.cov(self.real.T), len(mean)
+            trust = self.people / (self.people + 4 * dimension)
+            shape = np.linalg.cholesky(
+                trust * covariance + (1 - trust) * np.eye(dimension) * covariance.trace() / dimension
+            )
             random = np.random.default_rng(0)
             for at in range(0, self.synthetic, _BLOCK):
-                noise = random.standard_normal((min(_BLOCK, self.synthetic - at), len(spreads)), np.float32)
-                block = (mean + noise * spreads @ axes).astype(np.float32)
+                noise = random.standard_normal((min(_BLOCK, self.synthetic - at), dimension), np.float32)
+                block = (mean + noise @ shape.T).astype(np.float32)
                 yield block / np.linalg.norm(block, axis=1, keepdims=True)
 
 

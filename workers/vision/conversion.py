@@ -36,6 +36,15 @@ def mtcnn_onnx(cache: Path) -> list[Path]:
     ]
 
 
+def yunet_onnx(weights: Path, cache: Path, strides: tuple[int, ...]) -> Path:
+    def rewrite(target: Path) -> None:
+        from workers.vision.yunet_graph import merge_heads
+
+        merge_heads(weights, target, strides)
+
+    return cached(cache / "onnx" / f"yunet-{file_digest(weights)[:16]}.onnx", rewrite)
+
+
 def dlib_onnx(weights: Path, cache: Path) -> Path:
     def network() -> "Module":
         from workers.vision.dlib_resnet import DlibResNet

@@ -1,5 +1,6 @@
 """Cropping faces as a network was trained to see them, and turning crops into unit vectors."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -42,12 +43,13 @@ class Embedder:
             raise ModelError(f"{onnx} does not give one vector for each face, so it is not an embedder.")
         self.dimension = outputs[0].size
 
-    def crops(self, photo: Photo, faces: Detections) -> list[Pixels]:
+    def crops(self, photos: Sequence[Photo], faces: Detections) -> list[Pixels]:
+        """`photos` has the photo of each face."""
         if self._template is None:
             matrices = box_transforms(faces.boxes, self.side)
         else:
             matrices = alignments(faces.landmarks, self._template)
-        return [photo.warp(matrix, self.side) for matrix in matrices]
+        return [photo.warp(matrix, self.side) for photo, matrix in zip(photos, matrices, strict=True)]
 
     def embed(self, crops: list[Pixels]) -> Floats:
         if not crops:

@@ -1,6 +1,6 @@
 """Boxes, landmarks and the transforms between a photo and its crops."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -28,7 +28,9 @@ class Detections:
         return type(self)(self.boxes[chosen], self.landmarks[chosen], self.scores[chosen])
 
     @classmethod
-    def joined(cls, parts: Iterable[Self]) -> Self:
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        if len(parts) == 1:
+            return parts[0]
         none = cls(np.empty((0, 4), np.float32), np.empty((0, 5, 2), np.float32), np.empty(0, np.float32))
         columns = zip(*((part.boxes, part.landmarks, part.scores) for part in (none, *parts)), strict=True)
         return cls(*map(np.concatenate, columns))
@@ -44,7 +46,7 @@ class Detections:
 
     def moved(self, right: float, down: float) -> Self:
         shift = np.array([right, down], np.float32)
-        return type(self)(self.boxes + np.tile(shift, 2), self.landmarks + shift, self.scores)
+        return type(self)(self.boxes + shift[[0, 1, 0, 1]], self.landmarks + shift, self.scores)
 
     def scaled(self, scale: float) -> Self:
         return type(self)(self.boxes * np.float32(scale), self.landmarks * np.float32(scale), self.scores)
@@ -58,9 +60,9 @@ def areas(boxes: Floats) -> Floats:
 
 def overlaps(a: Floats, b: Floats, of_smaller: bool = False) -> Floats:
     """(len(a), len(b)): the shared area as a share of the union, or of the smaller box."""
-    a, b = a[:, None], b[None]
-    shared = areas(np.concatenate([np.maximum(a[..., :2], b[..., :2]), np.minimum(a[..., 2:], b[..., 2:])], -1))
-    whole = np.minimum(areas(a), areas(b)) if of_smaller else areas(a) + areas(b) - shared
+    sides = np.maximum(np.minimum(a[:, None, 2:], b[:, 2:]) - np.maximum(a[:, None, :2], b[:, :2]), 0)
+    shared = sides[..., 0] * sides[..., 1]
+    whole = np.minimum(areas(a)[:, None], areas(b)) if of_smaller else areas(a)[:, None] + areas(b) - shared
     share: Floats = np.divide(shared, np.maximum(whole, 1e-6), dtype=np.float32)
     return share
 
@@ -73,6 +75,8 @@ def distinct(boxes: Floats, scores: Floats, most_overlap: float) -> Ints:
 
 def unnested(faces: Detections) -> Detections:
     """Drop each face that lies mostly within a surer one, or around it."""
+    if len(faces) < 2:
+        return faces
     faces = faces[distinct(faces.boxes, faces.scores, 0.5)]
     nested = np.triu(overlaps(faces.boxes, faces.boxes, of_smaller=True) > 0.7, 1)
     return faces[nested.sum(axis=0) == 0]
@@ -99,7 +103,9 @@ def alignments(landmarks: Floats, template: Floats) -> Floats:
     points = landmarks[..., 0] + 1j * landmarks[..., 1]
     targets = template[:, 0] + 1j * template[:, 1]
     centred = points - points.mean(axis=1, keepdims=True)
-    turn = ((np.abs(centred) ** 2).sum(axis=1) + 1e-6) / (centred.conj() @ (targets - targets.mean()) + 1e-6)
+    turn = ((np.abs(centred) ** 2).sum(axis=1) + 1e-6) / (
+        (centred.conj() * (targets - targets.mean())).sum(axis=1) + 1e-6
+    )
     shift = points.mean(axis=1) - turn * targets.mean()
     rows = [turn.real, -turn.imag, shift.real, turn.imag, turn.real, shift.imag]
     return np.stack(rows, axis=1).reshape(-1, 2, 3).astype(np.float32)
@@ -108,4 +114,4 @@ def alignments(landmarks: Floats, template: Floats) -> Floats:
 def by_prominence(faces: Detections, size: tuple[int, int]) -> Ints:
     """Indices with the main face first: large, near the centre and surely a face."""
     off_centre = ((2 * faces.centres / size - 1) ** 2).sum(axis=1)  # 1 at the middle of an edge
-    return np.argsort(-faces.sizes * faces.scores * np.exp(-1.5 * off_centre), kind="stable")
+    return np.argsort(-faces.sizes * faces.scores**3 * np.exp(-1.5 * off_centre), kind="stable")

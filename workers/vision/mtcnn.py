@@ -25,7 +25,10 @@ class Mtcnn:
 
         self._propose, self._refine, self._finish = map(load, networks, (None, 24, _LAST_SIDE))
 
-    def detect(self, photo: Photo, min_face: float) -> Detections:
+    def detect(self, photos: Sequence[Photo], min_faces: Sequence[float]) -> list[Detections]:
+        return list(map(self._cascade, photos, min_faces))
+
+    def _cascade(self, photo: Photo, min_face: float) -> Detections:
         scale = min(1.0, _LAST_SIDE / min_face)
         mips = [photo.scaled(scale)]  # each half the size of the last
         while min(mips[-1].shape[:2]) >= 2 * _WINDOW:

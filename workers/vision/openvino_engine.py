@@ -1,5 +1,6 @@
 """The CPU engine."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,9 @@ from schemas.arrays import Floats, Pixels
 from schemas.errors import ModelError
 from workers.vision.engine import Feed, Network
 
-_MAX_BATCH = 64  # bounds the memory of one call
+_BATCH_PIXELS = 8 * 128 * 128  # in one call; more spill out of the processor's cache
+_LIGHT_BYTES = 16 << 20  # weights this small stay in that cache, so a full-size face gains nothing from company
+_FACE_SIDE = 112
 
 
 class OpenVinoEngine:
@@ -26,13 +29,14 @@ class OpenVinoEngine:
         }
 
     def load(self, onnx: Path, feed: Feed) -> Network:
+        if (feed.side or 0) >= _FACE_SIDE and onnx.stat().st_size < _LIGHT_BYTES:
+            feed = replace(feed, batch=1)
         try:
             model = _with_feed(self._core.read_model(onnx), feed)
             request = self._core.compile_model(model, "CPU", self._config).create_infer_request()
         except RuntimeError as error:
             cause = str(error).strip().splitlines()[-1]
             raise ModelError(f"Cannot run {onnx} as this kind of network: {cause}") from None
-        step = feed.batch or _MAX_BATCH
         outputs = range(len(model.outputs))
 
         def run_part(images: Pixels) -> list[Floats]:
@@ -41,6 +45,7 @@ class OpenVinoEngine:
             return [request.get_output_tensor(index).data.copy() for index in outputs]
 
         def run(images: Pixels) -> list[Floats]:
+            step = feed.batch or max(1, _BATCH_PIXELS // (images.shape[1] * images.shape[2]))
             parts = [run_part(images[start : start + step]) for start in range(0, len(images), step)]
             return parts[0] if len(parts) == 1 else [np.concatenate(part) for part in zip(*parts, strict=True)]
 

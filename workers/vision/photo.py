@@ -3,7 +3,7 @@
 import io
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import cv2
@@ -43,12 +43,14 @@ class Photo:
         with _decoding():
             self._unread: Image.Image | None = self._open()
         self._stored_size = self._unread.size
-        if math.prod(self._stored_size) > MAX_PIXELS:
+        self.pixels = math.prod(self._stored_size)
+        if self.pixels > MAX_PIXELS:
             shape = " x ".join(map(str, self._stored_size))
             raise PhotoError(Failure.TOO_LARGE, f"{shape} pixels, and the limit is {MAX_PIXELS:,}")
         self.long_side = max(self._stored_size)
         self.size = (0, 0)  # width and height, known once pixels have been asked for
-        self._image = Image.new("RGB", (0, 0))
+        self._image = self._unread
+        self._mips: dict[int, Pixels] = {}
         self._reduction = math.inf  # of `_image`
 
     def decode(self, scale: float) -> None:
@@ -66,34 +68,41 @@ class Photo:
             image.load()
             turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
             ImageOps.exif_transpose(image, in_place=True)
-            self._image = _as_rgb(image)
+            self._image, self._mips = _as_rgb(image), {}
         self._reduction = round(width / draft[1][2]) if draft else 1
         self.size = image.size if self._reduction == 1 else (height, width) if turned else (width, height)
 
     def scaled(self, scale: float) -> Pixels:
         """The whole photo as RGB, with every coordinate multiplied by `scale`."""
         self.decode(scale)
-        scale *= self._reduction
-        whole = max(1, int(1 / scale + 1e-6))
-        pixels = np.asarray(self._image.reduce(whole) if whole > 1 else self._image)
-        return rescaled(pixels, scale * whole)
+        shrink = _reduction_for(scale * self._reduction)
+        return rescaled(self._shrunk(shrink, (0, 0, *self._image.size))[0], scale * self._reduction * shrink)
 
     def warp(self, to_photo: Floats, side: int, border: int = cv2.BORDER_CONSTANT) -> Pixels:
         """A square RGB crop. `to_photo` (2, 3) takes its coordinates to the photo's."""
-        step = math.sqrt(abs(to_photo[0, 0] * to_photo[1, 1] - to_photo[0, 1] * to_photo[1, 0]))
-        self.decode(1 / max(step, 1e-3) / 1.5)  # enlarging by up to a half costs no accuracy
-        to_image = to_photo / self._reduction
-        shrink = max(1, int(step / self._reduction))  # a box filter first, or the warp would alias
-        corners = to_image @ np.array([[0, side, 0, side], [0, 0, side, side], [1, 1, 1, 1]], np.float32)
-        left, top = (max(0, int(low) - shrink) for low in corners.min(axis=1))
-        right, bottom = (
-            min(n, int(high) + 2 * shrink) for n, high in zip(self._image.size, corners.max(axis=1), strict=True)
-        )
-        if right <= left or bottom <= top:
-            return np.zeros((side, side, 3), np.uint8)
-        region = np.asarray(self._image.reduce(shrink, (left, top, right, bottom)))
-        to_image[:, 2] -= (left, top)
-        return warped(region, to_image / shrink, side, border)
+        (xx, xy, x), (yx, yy, y) = to_photo.tolist()
+        step = max(1e-3, math.sqrt(abs(xx * yy - xy * yx)))
+        self.decode(1 / step / 1.5)  # enlarging by up to a half costs no accuracy
+        shrink = _reduction_for(self._reduction / step)  # a box filter first, or the warp would alias
+        reach = side / 2 * max(abs(xx) + abs(xy), abs(yx) + abs(yy)) + 2 * step
+        middle = x + side / 2 * (xx + xy), y + side / 2 * (yx + yy)
+        box = [(at + sign * reach) / self._reduction for sign in (-1, 1) for at in middle]
+        pixels, (left, top) = self._shrunk(shrink, box)
+        moved = [[xx, xy, x - left * self._reduction], [yx, yy, y - top * self._reduction]]
+        return warped(pixels, np.array(moved, np.float32) / np.float32(self._reduction * shrink), side, border)
+
+    def _shrunk(self, shrink: int, box: Sequence[float]) -> tuple[Pixels, tuple[int, int]]:
+        """At least this box of the decoded image, shrunk by a power of two, and the corner that it starts at."""
+        width, height = self._image.size
+        if width * height <= _DECODED_WHOLE:
+            if shrink not in self._mips:
+                finer = self._shrunk(shrink // 2, box)[0] if shrink > 1 else None
+                self._mips[shrink] = np.asarray(self._image) if finer is None else rescaled(finer, 0.5)
+            return self._mips[shrink], (0, 0)
+        # Copying all of a large image out of Pillow would take longer than decoding it did.
+        left, top = min(max(0, int(box[0])), width - 1), min(max(0, int(box[1])), height - 1)
+        right, bottom = min(max(left, int(box[2])) + 1, width), min(max(top, int(box[3])) + 1, height)
+        return np.asarray(self._image.reduce(shrink, (left, top, right, bottom))), (left, top)
 
     def _open(self) -> Image.Image:
         return Image.open(io.BytesIO(self._data), formats=_FORMATS)
@@ -107,8 +116,8 @@ def rescaled(pixels: Pixels, scale: float) -> Pixels:
 
 
 def warped(pixels: Pixels, to_pixels: Floats, side: int, border: int = cv2.BORDER_CONSTANT) -> Pixels:
-    matrix = to_pixels.copy()
-    matrix[:, 2] += (matrix[:, 0] + matrix[:, 1] - 1) / 2  # OpenCV counts from the centres of pixels
+    # OpenCV counts from the centres of pixels.
+    matrix = np.array([(across, down, at + (across + down - 1) / 2) for across, down, at in to_pixels.tolist()])
     flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
     return np.asarray(cv2.warpAffine(pixels, matrix, (side, side), flags=flags, borderMode=border))
 

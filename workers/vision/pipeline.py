@@ -1,13 +1,14 @@
 """From a photo's bytes to its faces: decode, detect, align, filter, embed."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import cv2
 import numpy as np
 
-from schemas.arrays import Floats, Ints, Mask, Pixels
+from schemas.arrays import Floats, Ints, Mask
 from schemas.errors import PhotoError
 from schemas.options import Device, Quality, Rejection
 from workers.vision.conversion import mtcnn_onnx
@@ -17,13 +18,13 @@ from workers.vision.geometry import Detections, by_prominence
 from workers.vision.mtcnn import Mtcnn
 from workers.vision.packs import Pack
 from workers.vision.photo import Photo
-from workers.vision.quality import Measures, measure, rejections, scores
+from workers.vision.quality import measure, rejections, scores
 from workers.vision.yunet import YuNet
 
 MIN_FACE = 40  # px
 MAX_FACES = 1000  # embedded from one photo; the least prominent of the rest are rejected
 _MIN_FACE_SHARE = 0.02  # of the long side, for the first look at a large photo
-_BATCH = 16  # crops gathered, across photos, before the embedder runs
+_GROUP_PHOTOS, _GROUP_PIXELS = 32, 4_000_000
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Faces:
     boxes: Ints  # (n, 4), within the photo
     landmarks: Floats  # (n, 5, 2)
     detection_scores: Floats
-    measures: Measures
+    turns: Floats
     quality: Floats
     rejected: list[Rejection | None]
     levels: list[Quality]  # those that would reject exactly the same faces for the same reasons
@@ -50,75 +51,97 @@ class Pipeline:
     def __init__(self, pack: Pack, cache: Path, device: Device = Device.AUTO, threads: int = 1) -> None:
         cv2.setNumThreads(1)  # its calls here are too small to share out
         engine = open_engine(device, threads)
-        self.detector = YuNet(engine, pack.yunet.fetch(cache)) if pack.yunet else Mtcnn(engine, mtcnn_onnx(cache))
+        self.detector = (
+            YuNet(engine, pack.yunet.fetch(cache), cache) if pack.yunet else Mtcnn(engine, mtcnn_onnx(cache))
+        )
         self.embedder = Embedder(pack, engine, cache)
 
     def process(
         self, photos: Iterable[bytes], level: Quality, min_face: int | None = None, embed_rejected: bool = False
     ) -> Iterator[Faces | PhotoError]:
-        """Yield one result for each photo, in order. Only crops are held from one photo to the next."""
-        waiting: list[Faces | PhotoError] = []
-        crops: list[Pixels] = []
-        for data in photos:
+        """Yield one result for each photo, in order. Each stage works on a group of photos at a time."""
+
+        def results(group: list[Photo | PhotoError]) -> list[Faces | PhotoError]:
             try:
-                faces, its_crops = self._look(Photo(data), level, min_face, embed_rejected)
-            except PhotoError as error:
-                waiting.append(error.with_traceback(None))  # a traceback would keep the pixels alive
-                continue
-            waiting.append(faces)
-            crops += its_crops
-            if len(crops) >= _BATCH:
-                yield from self._embedded(waiting, crops)
-                waiting, crops = [], []
-        yield from self._embedded(waiting, crops)
+                faces = iter(
+                    self._faces([each for each in group if isinstance(each, Photo)], level, min_face, embed_rejected)
+                )
+                return [next(faces) if isinstance(each, Photo) else each for each in group]
+            except PhotoError as error:  # damage shows only in decoding, and must cost no other photo
+                return [error.with_traceback(None)] if len(group) == 1 else [results([each])[0] for each in group]
 
-    def detect(self, photo: Photo, min_face: int | None = None) -> Detections:
-        """Without `min_face`, start coarse and look again for as long as smaller faces show."""
+        for group in _groups(photos):
+            yield from results(group)
+
+    def detect(self, photos: Sequence[Photo], min_face: int | None = None) -> list[Detections]:
+        """Each photo's faces, the main one first. Without `min_face`, a large photo gets a coarse look first."""
         finest = min_face or MIN_FACE
-        wanted = min_face or max(MIN_FACE, _MIN_FACE_SHARE * photo.long_side)
-        faces = self.detector.detect(photo, wanted)
-        if not len(faces) and wanted > 1.25 * finest:  # "no face" deserves a second opinion
-            wanted = max(finest, wanted / 1.5)
-            faces = self.detector.detect(photo, wanted)
-        while wanted > 1.25 * finest and ((faces.sizes < 1.25 * wanted) & (faces.sizes >= finest)).any():
-            wanted = max(finest, wanted / 2)
-            faces = self.detector.detect(photo, wanted)
-        # Far below the wanted size, which faces are found is a matter of luck.
-        faces = faces[faces.sizes >= finest / 2]
-        return faces[by_prominence(faces, photo.size)]
+        sizes = [min_face or max(MIN_FACE, _MIN_FACE_SHARE * photo.long_side) for photo in photos]
+        found = []
+        for photo, wanted, faces in zip(photos, sizes, self.detector.detect(photos, sizes), strict=True):
+            if not len(faces) and wanted > 1.25 * finest:  # "no face" deserves a second opinion
+                wanted = max(finest, wanted / 1.5)
+                (faces,) = self.detector.detect([photo], [wanted])
+            # A face near the limit of a look suggests that there are others beyond it.
+            while wanted > 1.25 * finest and ((faces.sizes < 1.25 * wanted) & (faces.sizes >= finest)).any():
+                wanted = max(finest, wanted / 2)
+                (faces,) = self.detector.detect([photo], [wanted])
+            order = by_prominence(faces, photo.size)
+            # Far below the wanted size, which faces are found is a matter of luck.
+            found.append(faces[order[faces.sizes[order] >= finest / 2]])
+        return found
 
-    def _look(
-        self, photo: Photo, level: Quality, min_face: int | None, embed_rejected: bool
-    ) -> tuple[Faces, list[Pixels]]:
-        found = self.detect(photo, min_face)
-        measures = measure(photo, found)
-        verdicts = {each: _capped(rejections(measures, each, min_face or MIN_FACE)) for each in Quality}
+    def _faces(self, photos: list[Photo], level: Quality, min_face: int | None, embed_rejected: bool) -> list[Faces]:
+        by_photo = self.detect(photos, min_face)
+        bounds = np.cumsum([0, *map(len, by_photo)])
+        parts = list(itertools.starmap(slice, itertools.pairwise(bounds)))
+        found = Detections.joined(by_photo)
+        owners = [photo for photo, faces in zip(photos, by_photo, strict=True) for _ in range(len(faces))]
+
+        measures = measure(owners, found)
+        quality = scores(measures)
+        verdicts = {each: _capped(rejections(measures, each, min_face or MIN_FACE), parts) for each in Quality}
         embedded = np.array([reason is None for reason in verdicts[Quality.OFF if embed_rejected else level]], bool)
-        faces = Faces(
-            boxes=np.clip(found.boxes.round(), 0, photo.size * 2).astype(np.int64),
-            landmarks=found.landmarks,
-            detection_scores=found.scores,
-            measures=measures,
-            quality=scores(measures),
-            rejected=verdicts[level],
-            levels=[each for each in Quality if verdicts[each] == verdicts[level]],
-            embedded=embedded,
-            vectors=np.empty((0, self.embedder.dimension), np.float32),
-        )
-        return faces, self.embedder.crops(photo, found[embedded])
+        vectors = self.embedder.embed(self.embedder.crops(list(itertools.compress(owners, embedded)), found[embedded]))
 
-    def _embedded(self, results: list[Faces | PhotoError], crops: list[Pixels]) -> Iterator[Faces | PhotoError]:
-        vectors = self.embedder.embed(crops)
-        for result in results:
-            if isinstance(result, Faces):
-                own, vectors = np.split(vectors, [result.embedded.sum()])
-                yield replace(result, vectors=own)
-            else:
-                yield result
+        rows = np.cumsum([0, *embedded])
+        limits = np.reshape([photo.size * 2 for photo in owners], (-1, 4))
+        boxes = np.clip(found.boxes.round(), 0, limits).astype(np.int64)
+        return [
+            Faces(
+                boxes=boxes[part],
+                landmarks=found.landmarks[part],
+                detection_scores=found.scores[part],
+                turns=measures.turn[part],
+                quality=quality[part],
+                rejected=verdicts[level][part],
+                levels=[each for each in Quality if verdicts[each][part] == verdicts[level][part]],
+                embedded=embedded[part],
+                vectors=vectors[rows[part.start] : rows[part.stop]],
+            )
+            for part in parts
+        ]
 
 
-def _capped(rejected: list[Rejection | None]) -> list[Rejection | None]:
-    accepted = [face for face, reason in enumerate(rejected) if reason is None]
-    for face in accepted[MAX_FACES:]:
-        rejected[face] = Rejection.TOO_MANY_FACES
+def _groups(photos: Iterable[bytes]) -> Iterator[list[Photo | PhotoError]]:
+    group: list[Photo | PhotoError] = []
+    pixels = 0
+    for data in photos:
+        try:
+            group.append(photo := Photo(data))
+            pixels += photo.pixels
+        except PhotoError as error:
+            group.append(error.with_traceback(None))  # a traceback would keep the bytes alive
+        if len(group) >= _GROUP_PHOTOS or pixels >= _GROUP_PIXELS:
+            yield group
+            group, pixels = [], 0
+    if group:
+        yield group
+
+
+def _capped(rejected: list[Rejection | None], photos: list[slice]) -> list[Rejection | None]:
+    for part in photos:
+        accepted = [face for face in range(part.start, part.stop) if rejected[face] is None]
+        for face in accepted[MAX_FACES:]:
+            rejected[face] = Rejection.TOO_MANY_FACES
     return rejected

@@ -1,5 +1,6 @@
 """The quality filter: what is measured of a face, its 0-1 score, and why a level rejects it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ from workers.vision.photo import Photo
 _SIDE = 56  # of the aligned patch that is measured, the same for every pack
 _INNER = slice(18, 50), slice(12, 44)  # brows to chin and cheek to cheek, with no hair or background
 _INNER_POINTS = np.array([(x, y, 1) for y in np.linspace(18, 50, 6) for x in np.linspace(12, 44, 6)], np.float32).T
+# Gaussian blurs as matrices, which blur all patches in one product and only where it is needed.
+_BLURS = [cv2.GaussianBlur(np.eye(_SIDE, dtype=np.float32), (1, 25), sigma) for sigma in (1, 3)]
 
 
 class Measures(NamedTuple):
@@ -61,15 +64,17 @@ _SHARES_KEPT: dict[str, dict[float, float]] = {
 _CURVES = [np.array(list(_SHARES_KEPT[name].items())).T for name in Measures._fields]
 
 
-def measure(photo: Photo, faces: Detections) -> Measures:
+def measure(photos: Sequence[Photo], faces: Detections) -> Measures:
+    """`photos` has the photo of each face."""
     matrices = alignments(faces.landmarks, ARCFACE_TEMPLATE * np.float32(_SIDE))
-    tones = np.array([_tones(photo, matrix) for matrix in matrices], np.float32).reshape(-1, 3)
+    sharpness, contrast, clipped = _tones(photos, matrices)
     points = (matrices @ _INNER_POINTS).swapaxes(1, 2)
-    outside = ((points < 0) | (points > photo.size)).any(axis=2).mean(axis=1, dtype=np.float32)
+    sizes = np.reshape([photo.size for photo in photos], (-1, 1, 2))
+    outside = ((points < 0) | (points > sizes)).any(axis=2).mean(axis=1, dtype=np.float32)
     marks = faces.landmarks[..., 0] + 1j * faces.landmarks[..., 1]
     eyes, mouth = marks[:, :2].mean(axis=1), marks[:, 3:].mean(axis=1)
     turn = np.abs(((marks[:, 2] - eyes) / (mouth - eyes + 1e-6)).imag)
-    return Measures(faces.sizes, faces.scores, tones[:, 0], turn, tones[:, 1], tones[:, 2], outside)
+    return Measures(faces.sizes, faces.scores, sharpness, turn, contrast, clipped, outside)
 
 
 def scores(measures: Measures) -> Floats:
@@ -96,12 +101,13 @@ def rejections(measures: Measures, level: Quality, min_face: float) -> list[Reje
     ]
 
 
-def _tones(photo: Photo, matrix: Floats) -> tuple[float, float, float]:
+def _tones(photos: Sequence[Photo], matrices: Floats) -> tuple[Floats, Floats, Floats]:
     """Sharpness, contrast and clipped share."""
-    grey = cv2.cvtColor(photo.warp(matrix, _SIDE, cv2.BORDER_REPLICATE), cv2.COLOR_RGB2GRAY).astype(np.float32)
-    smooth = cv2.GaussianBlur(grey, (0, 0), 1.0)
-    inner = grey[_INNER]
-    detail = cv2.norm(inner - smooth[_INNER])
-    shape = cv2.norm(smooth[_INNER] - cv2.GaussianBlur(grey, (0, 0), 3.0)[_INNER])
-    clipped = np.count_nonzero((inner <= 2) | (inner >= 253)) / inner.size
-    return detail / (shape + 1), float(cv2.meanStdDev(inner)[1][0, 0]), clipped
+    grey = np.empty((len(photos), _SIDE, _SIDE), np.float32)
+    for patch, photo, matrix in zip(grey, photos, matrices, strict=True):
+        patch[:] = cv2.cvtColor(photo.warp(matrix, _SIDE, cv2.BORDER_REPLICATE), cv2.COLOR_RGB2GRAY)
+    inner = grey[:, _INNER[0], _INNER[1]]
+    smooth, smoother = (blur[_INNER[0]] @ grey @ blur[_INNER[1]].T for blur in _BLURS)
+    detail, shape = (np.sqrt((band**2).sum(axis=(1, 2))) for band in (inner - smooth, smooth - smoother))
+    clipped = ((inner <= 2) | (inner >= 253)).mean(axis=(1, 2), dtype=np.float32)
+    return detail / (shape + 1), inner.std(axis=(1, 2)), clipped

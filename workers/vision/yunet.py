@@ -1,69 +1,139 @@
-"""The YuNet detector."""
+"""The YuNet detector: a quick look at each photo, then a close look at each small or doubtful face."""
 
 import itertools
-from collections.abc import Iterator
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from schemas.arrays import Floats, Pixels
-from workers.vision.engine import Engine, Feed, Network
+from workers.vision.conversion import yunet_onnx
+from workers.vision.engine import Engine, Feed
 from workers.vision.geometry import Detections, box_transforms, distinct, overlaps, squared, unnested
 from workers.vision.photo import Photo, rescaled
 
 _STRIDES = (8, 16, 32)
-_CANDIDATE_SCORE = 0.3
-_LEAST_SCORE = 0.6
+_CANDIDATE_SCORE = 0.2
+_LEAST_SCORE = 0.55
 
 # In pixels of the network's input:
-_SMALLEST = 40 / 3  # the smallest wanted face is scaled to this
-_STEADY = 38  # a smaller face's landmarks are poor, so it gets a close look of its own
+_SMALLEST = (40 / 3, 20)  # the smallest wanted face is scaled to the first, or up to the second where that is cheap
+_CHEAP_SIDE = 480
+_LEAST_SIDE = 128  # a small photo is not shrunk below this, since that would save little
+_STEADY = 38  # a smaller face's landmarks are poor, so it gets a close look
 _CLOSE_SIDE, _CLOSE_MARGIN = 96, 1.7
 _LARGEST = 480  # a larger face is also looked for at an eighth of the scale
-_LEAST_SIDE = 128  # a small photo is not shrunk below this, since that would save little
 _TILE = 1536  # a larger input is cut up, which bounds memory
 _TILE_MARGIN = 256  # so every face up to _LARGEST is whole in the tile that holds its centre
 
 
+class _Look(NamedTuple):
+    """One input of the network: a tile of one scale of one photo."""
+
+    photo: int
+    pixels: Pixels
+    scale: float
+    least_size: float
+    tile: tuple[int, int] | None = None  # its corner, without the margin
+
+
 class YuNet:
-    def __init__(self, engine: Engine, onnx: Path) -> None:
-        self._any_size = engine.load(onnx, Feed(batch=1, bgr=True))
-        self._close = engine.load(onnx, Feed(_CLOSE_SIDE, batch=1, bgr=True))
+    def __init__(self, engine: Engine, onnx: Path, cache: Path) -> None:
+        self._network = engine.load(yunet_onnx(onnx, cache, _STRIDES), Feed(bgr=True))
 
-    def detect(self, photo: Photo, min_face: float) -> Detections:
-        scale = max(_SMALLEST / min_face, min(1.0, _LEAST_SIDE / photo.long_side))
-        faces = _voted(Detections.joined(self._pyramid(photo.scaled(scale), scale)))
-        # Faces well below the wanted size are worth neither a close look nor the benefit of the doubt.
-        doubtful = (faces.sizes >= 0.7 * min_face) & ((faces.sizes * scale < _STEADY) | (faces.scores < _LEAST_SCORE))
-        if doubtful.any():
-            faces = Detections.joined([faces[~doubtful], *self._close_looks(photo, faces[doubtful])])
-        return unnested(faces[faces.scores >= _LEAST_SCORE])
+    def detect(self, photos: Sequence[Photo], min_faces: Sequence[float]) -> list[Detections]:
+        scales = [_scale_for(photo.long_side, min_face) for photo, min_face in zip(photos, min_faces, strict=True)]
+        looks = [look for number, photo in enumerate(photos) for look in _looks(number, photo, scales[number])]
+        anchors: list[list[Detections]] = [[] for _ in photos]
+        for look, found in zip(looks, self._anchors([look.pixels for look in looks]), strict=True):
+            anchors[look.photo].append(_in_photo(found, look))
+        faces = [_voted(Detections.joined(parts)) for parts in anchors]
 
-    def _pyramid(self, pixels: Pixels, scale: float) -> Iterator[Detections]:
-        yield from (tile.scaled(1 / scale) for tile in self._tiles(pixels))
-        while min(pixels.shape[:2]) > _LARGEST:
-            pixels, scale = rescaled(rescaled(rescaled(pixels, 0.5), 0.5), 0.5), scale / 8
-            yield from (tile[tile.sizes > _LARGEST / 10].scaled(1 / scale) for tile in self._tiles(pixels))
+        doubtful = []
+        for found, scale, min_face in zip(faces, scales, min_faces, strict=True):
+            # Faces well below the wanted size are worth neither a close look nor the benefit of the doubt.
+            sizes = found.sizes
+            doubtful.append((sizes >= 0.7 * min_face) & ((sizes * scale < _STEADY) | (found.scores < _LEAST_SCORE)))
+        if any(mask.any() for mask in doubtful):
+            self._look_closely(photos, faces, doubtful)
+        return [unnested(found[found.scores >= _LEAST_SCORE]) for found in faces]
 
-    def _close_looks(self, photo: Photo, faces: Detections) -> Iterator[Detections]:
-        for face, matrix in enumerate(box_transforms(squared(faces.boxes, _CLOSE_MARGIN), _CLOSE_SIDE)):
-            first = faces[face : face + 1]
-            anchors = _run(self._close, photo.warp(matrix, _CLOSE_SIDE)).scaled(matrix[0, 0]).moved(*matrix[:, 2])
-            close = _voted(anchors[overlaps(first.boxes, anchors.boxes)[0] > 0.3])[:1]
-            yield replace(close, scores=np.maximum(close.scores, first.scores)) if len(close) else first
+    def _look_closely(self, photos: Sequence[Photo], faces: list[Detections], doubtful: list[np.ndarray]) -> None:
+        """Correct `faces` in place."""
+        places = [(number, face) for number, mask in enumerate(doubtful) for face in np.flatnonzero(mask)]
+        boxes = np.array([faces[number].boxes[face] for number, face in places])
+        matrices = box_transforms(squared(boxes, _CLOSE_MARGIN), _CLOSE_SIDE)
+        crops = [photos[number].warp(matrix, _CLOSE_SIDE) for (number, _), matrix in zip(places, matrices, strict=True)]
+        for (number, face), box, matrix, anchors in zip(places, boxes, matrices, self._anchors(crops), strict=True):
+            anchors = anchors.scaled(matrix[0, 0]).moved(*matrix[:, 2])
+            scores = anchors.scores * (overlaps(box[None], anchors.boxes)[0] > 0.3)
+            if scores.any():
+                found, best = faces[number], scores.argmax()
+                (found.boxes[face],), (found.landmarks[face],) = _averages(anchors.boxes[best, None], anchors)
+                found.scores[face] = max(found.scores[face], scores[best])
 
-    def _tiles(self, pixels: Pixels) -> Iterator[Detections]:
+    def _anchors(self, images: Sequence[Pixels]) -> list[Detections]:
+        """For each image, the detection of every anchor that is sure enough. Images of one shape run together."""
+        by_shape = defaultdict(list)
+        for number, image in enumerate(images):
+            by_shape[tuple(side + -side % 32 for side in image.shape[:2])].append(number)
+        found: dict[int, Detections] = {}
+        for shape, numbers in by_shape.items():
+            batch = np.zeros((len(numbers), *shape, 3), np.uint8)
+            for padded, number in zip(batch, numbers, strict=True):
+                padded[: images[number].shape[0], : images[number].shape[1]] = images[number]
+            found.update(zip(numbers, _decoded(self._network(batch)), strict=True))
+        return [found[number] for number in range(len(images))]
+
+
+def _scale_for(long_side: int, min_face: float) -> float:
+    least, most = (size / min_face for size in _SMALLEST)
+    return max(least, min(most, _CHEAP_SIDE / long_side), min(1.0, _LEAST_SIDE / long_side))
+
+
+def _looks(number: int, photo: Photo, scale: float) -> Iterator[_Look]:
+    pixels, least_size = photo.scaled(scale), 0.0
+    while True:
         height, width = pixels.shape[:2]
         if max(height, width) <= _TILE + 2 * _TILE_MARGIN:
-            yield _run(self._any_size, pixels)
+            yield _Look(number, pixels, scale, least_size)
+        else:
+            for x, y in itertools.product(range(0, width, _TILE), range(0, height, _TILE)):
+                rows, columns = (slice(max(0, at - _TILE_MARGIN), at + _TILE + _TILE_MARGIN) for at in (y, x))
+                yield _Look(number, pixels[rows, columns], scale, least_size, (x, y))
+        if min(height, width) <= _LARGEST:
             return
-        for corner in itertools.product(range(0, width, _TILE), range(0, height, _TILE)):
-            left, top = np.maximum(np.array(corner) - _TILE_MARGIN, 0)
-            right, bottom = np.array(corner) + _TILE + _TILE_MARGIN
-            faces = _run(self._any_size, pixels[top:bottom, left:right]).moved(left, top)
-            within = faces.centres - corner
-            yield faces[(within.min(axis=1) >= 0) & (within.max(axis=1) < _TILE)]
+        pixels, scale, least_size = rescaled(rescaled(rescaled(pixels, 0.5), 0.5), 0.5), scale / 8, _LARGEST / 10
+
+
+def _in_photo(anchors: Detections, look: _Look) -> Detections:
+    if look.tile:
+        anchors = anchors.moved(*(max(0, at - _TILE_MARGIN) for at in look.tile))
+        within = anchors.centres - look.tile
+        anchors = anchors[(within.min(axis=1) >= 0) & (within.max(axis=1) < _TILE)]
+    if look.least_size:
+        anchors = anchors[anchors.sizes > look.least_size]
+    return anchors.scaled(1 / look.scale)
+
+
+def _decoded(outputs: list[Floats]) -> list[Detections]:
+    """`outputs` is (images, 16, rows, columns) at each stride: class, objectness, box and landmarks."""
+    parts = []
+    for stride, output in zip(_STRIDES, outputs, strict=True):
+        scores = ((1 + np.exp(-output[:, 0])) * (1 + np.exp(-output[:, 1]))) ** -0.5
+        image, row, column = np.nonzero(scores >= _CANDIDATE_SCORE)
+        fields = [image, np.full(len(image), stride), column, row, scores[image, row, column]]
+        parts.append(np.column_stack([*fields, output[image, 2:, row, column]]))
+    table = np.concatenate(parts, dtype=np.float32)
+    table = table[np.argsort(table[:, 0], kind="stable")]
+    strides, cells = table[:, 1:2], table[:, 2:4]
+    centres, halves = (cells + table[:, 5:7]) * strides, np.exp(table[:, 7:9]) * strides / 2
+    landmarks = (cells[:, None] + table[:, 9:].reshape(-1, 5, 2)) * strides[:, None]
+    anchors = Detections(np.hstack([centres - halves, centres + halves]), landmarks, table[:, 4])
+    bounds = np.searchsorted(table[:, 0], np.arange(len(outputs[0]) + 1))
+    return [anchors[start:stop] for start, stop in itertools.pairwise(bounds)]
 
 
 def _voted(anchors: Detections) -> Detections:
@@ -71,28 +141,11 @@ def _voted(anchors: Detections) -> Detections:
     best = anchors[distinct(anchors.boxes, anchors.scores, 0.3)]
     for start in range(0, len(best), 64):  # a few at a time, so that a crowd takes little memory
         part = slice(start, start + 64)
-        weights = (overlaps(best.boxes[part], anchors.boxes) > 0.6) * anchors.scores**4
-        weights /= weights.sum(axis=1, keepdims=True)
-        best.boxes[part] = weights @ anchors.boxes
-        best.landmarks[part] = (weights @ anchors.landmarks.reshape(-1, 10)).reshape(-1, 5, 2)
+        best.boxes[part], best.landmarks[part] = _averages(best.boxes[part], anchors)
     return best
 
 
-def _run(network: Network, pixels: Pixels) -> Detections:
-    """The detection of every anchor that is sure enough."""
-    height, width = pixels.shape[:2]
-    padded = np.zeros((height + -height % 32, width + -width % 32, 3), np.uint8)
-    padded[:height, :width] = pixels
-    outputs = network(padded[None])  # class, objectness, box and landmarks, each at the three strides
-    is_face, is_object, boxes, points = (np.concatenate(outputs[at : at + 3], axis=1)[0] for at in (0, 3, 6, 9))
-    scores = np.sqrt(is_face * is_object)[:, 0]
-    chosen = np.flatnonzero(scores >= _CANDIDATE_SCORE)
-    starts = np.cumsum([0, outputs[0].size, outputs[1].size])
-    level = np.searchsorted(starts, chosen, side="right") - 1
-    strides = np.array(_STRIDES)[level]
-    rows, columns = np.divmod(chosen - starts[level], padded.shape[1] // strides)
-    cells: Floats = np.stack([columns, rows], axis=1).astype(np.float32)
-    steps = strides[:, None].astype(np.float32)
-    centres, halves = (cells + boxes[chosen, :2]) * steps, np.exp(boxes[chosen, 2:]) * steps / 2
-    landmarks = (cells[:, None] + points[chosen].reshape(-1, 5, 2)) * steps[:, None]
-    return Detections(np.hstack([centres - halves, centres + halves]), landmarks, scores[chosen])
+def _averages(boxes: Floats, anchors: Detections) -> tuple[Floats, Floats]:
+    weights = (overlaps(boxes, anchors.boxes) > 0.6) * anchors.scores**4
+    weights /= weights.sum(axis=1, keepdims=True)
+    return weights @ anchors.boxes, (weights @ anchors.landmarks.reshape(-1, 10)).reshape(-1, 5, 2)

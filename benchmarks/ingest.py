@@ -1,0 +1,130 @@
+"""Photos a second in steady state, for facedex and its peers on the same photos and cores, with the faces found.
+
+    python -m benchmarks.ingest DATA [--rounds 3] [--peers OpenCV,InsightFace,facenet-pytorch]
+
+DATA holds `data/{lfw,scenes,camera}`, `data/scenes-boxes.json` and `models/`. facedex runs its whole ingest flow,
+Parquet and commits included, less the time of a run over a few photos. Peers run one warm process a core and
+store nothing. Rounds alternate between the contenders, and the median is shown.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from benchmarks.peers import PEERS
+from workers.vision.geometry import overlaps
+
+CORES = os.cpu_count()
+FEW = 8 * CORES
+SLOW_PEERS_PHOTOS = 132
+
+
+def photo_sets(data):
+    large = [path for path in sorted(data.glob("camera/*/*")) if np.prod(cv2.imread(str(path)).shape[:2]) > 10e6]
+    return {
+        "250 px portraits": sorted(data.glob("lfw/*/*"))[:2400],
+        "1024 px scenes": sorted(data.glob("scenes/*")) * 5,
+        "12-16 MP photos": large * 60,
+    }
+
+
+def facedex(photos, models):
+    from flows.ingest import ingest
+    from index.store.view import View
+
+    def run(some):
+        with tempfile.TemporaryDirectory() as folder:
+            source = Path(folder, "photos")
+            source.mkdir()
+            for number, photo in enumerate(some):
+                (source / f"{number:06d}.jpg").symlink_to(photo)
+            started = time.perf_counter()
+            ingest.fn(str(source), f"{folder}/gallery", str(models / "mobilefacenet"))
+            seconds = time.perf_counter() - started
+            view, boxes = View.open(f"{folder}/gallery"), [[] for _ in some]
+            for rows in view.scan("faces", ["photo", "box", "rejected"]):
+                for row in rows.to_pylist():
+                    if row["rejected"] != "too_small":  # the peers have no other filter
+                        boxes[int(Path(row["photo"]).stem)].append(row["box"])
+        return seconds, boxes
+
+    (few, _), (whole, boxes) = run(photos[:FEW]), run(photos)
+    return (len(photos) - FEW) / (whole - few), boxes
+
+
+def _start(name, models, warm_up, ready):
+    global _process
+    cv2.setNumThreads(1)
+    _process = PEERS[name](models)
+    _process(warm_up)
+    ready.wait()
+
+
+def _one(path):
+    return _process(path)
+
+
+def peer(name, photos, models):
+    context = multiprocessing.get_context("spawn")
+    ready = context.Barrier(CORES + 1)
+    paths = list(map(str, photos if name == "OpenCV" else photos[:SLOW_PEERS_PHOTOS]))
+    with context.Pool(CORES, _start, (name, models, paths[0], ready)) as pool:
+        ready.wait(120)
+        started = time.perf_counter()
+        boxes = pool.map(_one, paths, chunksize=4)
+        return len(paths) / (time.perf_counter() - started), boxes
+
+
+def faces_found(photos, boxes, truth):
+    """Faces found in each photo, and the share of the labelled faces of 40 px and up among them."""
+    found = []
+    for photo, its_boxes in zip(photos, boxes, strict=False):
+        for x, y, width, height in truth.get(photo.name, ()):
+            if min(width, height) >= 40:
+                wanted = np.array([[x, y, x + width, y + height]], np.float32)
+                found.append(overlaps(wanted, np.array(its_boxes, np.float32).reshape(-1, 4)).max(initial=0) >= 0.5)
+    return f"{np.mean([len(each) for each in boxes]):.2f}" + (f", {np.mean(found):.1%}" if found else "")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("data", type=lambda text: Path(text).resolve())
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--peers", default=",".join(PEERS))
+    options = parser.parse_args()
+    from workers.cluster.runtime import connected
+
+    models = options.data / "models"
+    truth = json.loads((options.data / "data/scenes-boxes.json").read_text())
+    print("| Photos | Pipeline | Photos/s | Range | Faces a photo, and share found | facedex is |")
+    for title, photos in photo_sets(options.data / "data").items():
+        rates, faces = defaultdict(list), {}
+        for round_ in range(options.rounds):
+            with connected():
+                results = {"facedex": facedex(photos, models)}
+            for name in options.peers.split(","):
+                if name == "OpenCV" or round_ == 0:
+                    results[name] = peer(name, photos, models)
+            for name, (rate, boxes) in results.items():
+                rates[name].append(rate)
+                faces[name] = faces_found(photos, boxes, truth)
+        for name, each in rates.items():
+            rate = statistics.median(each)
+            ratio = statistics.median(rates["facedex"]) / rate
+            print(
+                f"| {title} | {name} | {rate:.1f} | {min(each):.0f}-{max(each):.0f} | {faces[name]} | {ratio:.2f}x |",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()
