@@ -3,7 +3,7 @@
     python -m benchmarks.ingest DATA [--rounds 3] [--peers OpenCV,InsightFace,facenet-pytorch]
 
 DATA holds `data/{lfw,scenes,camera}`, `data/scenes-boxes.json` and `models/`. facedex runs its whole ingest flow,
-Parquet and commits included, less the time of a run over a few photos. Peers run one warm process a core and
+Parquet and commits included, less the time of a run over the first 132 photos. Peers run one warm process a core and
 store nothing. Rounds alternate between the contenders, and the median is shown.
 """
 
@@ -24,7 +24,7 @@ from benchmarks.peers import PEERS
 from workers.vision.geometry import overlaps
 
 CORES = os.cpu_count()
-FEW = 8 * CORES
+FEW = 132  # photos that warm a pipeline up: every shape of the scenes is among them
 SLOW_PEERS_PHOTOS = 132
 
 
@@ -32,8 +32,8 @@ def photo_sets(data):
     large = [path for path in sorted(data.glob("camera/*/*")) if np.prod(cv2.imread(str(path)).shape[:2]) > 10e6]
     return {
         "250 px portraits": sorted(data.glob("lfw/*/*"))[:2400],
-        "1024 px scenes": sorted(data.glob("scenes/*")) * 5,
-        "12-16 MP photos": large * 60,
+        "1024 px scenes": sorted(data.glob("scenes/*")) * 8,
+        "12-16 MP photos": large * 90,
     }
 
 
@@ -65,7 +65,8 @@ def _start(name, models, warm_up, ready):
     global _process
     cv2.setNumThreads(1)
     _process = PEERS[name](models)
-    _process(warm_up)
+    for path in warm_up:
+        _process(path)
     ready.wait()
 
 
@@ -77,7 +78,7 @@ def peer(name, photos, models):
     context = multiprocessing.get_context("spawn")
     ready = context.Barrier(CORES + 1)
     paths = list(map(str, photos if name == "OpenCV" else photos[:SLOW_PEERS_PHOTOS]))
-    with context.Pool(CORES, _start, (name, models, paths[0], ready)) as pool:
+    with context.Pool(CORES, _start, (name, models, paths[: 20 if name == "OpenCV" else 2], ready)) as pool:
         ready.wait(120)
         started = time.perf_counter()
         boxes = pool.map(_one, paths, chunksize=4)
@@ -100,6 +101,7 @@ def main():
     parser.add_argument("data", type=lambda text: Path(text).resolve())
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--peers", default=",".join(PEERS))
+    parser.add_argument("--only", default="", help="a word of one photo set's title")
     options = parser.parse_args()
     from workers.cluster.runtime import connected
 
@@ -107,6 +109,8 @@ def main():
     truth = json.loads((options.data / "data/scenes-boxes.json").read_text())
     print("| Photos | Pipeline | Photos/s | Range | Faces a photo, and share found | facedex is |")
     for title, photos in photo_sets(options.data / "data").items():
+        if options.only not in title:
+            continue
         rates, faces = defaultdict(list), {}
         for round_ in range(options.rounds):
             with connected():

@@ -15,14 +15,14 @@ FLAT_ASSIGNMENT_LISTS = 4096  # above this, a face's list is found through an in
 
 _ID_BYTES = 8
 _BLOCK = 32  # fast-scan pads each list of each shard to a multiple of this many codes
-_LEAST_LIST = 128  # faces in one list of one shard, which keeps that padding near a tenth
+_LEAST_LIST = 384  # faces in one list of one shard; starting on a list costs as much as scanning 100 codes
 _ROW_BYTES = 140  # id, path, identity and box
 _USABLE_MEMORY = 0.6  # the rest is for the tail, the networks and the page cache
 
 # Rates of one AMD EPYC (Zen 3) core in `python -m benchmarks.index`; they only feed the estimates.
-_BUILD_SECONDS_A_VALUE = 1.1e-7
-_CODES_A_SECOND = 4.5e8
-_SHARE_AT_4096_LISTS = 0.2
+_BUILD_SECONDS_A_VALUE = 1.2e-7
+_CODES_A_SECOND = 5e8
+_SHARE_AT_4096_LISTS = 0.3
 
 
 def shard_size_for(faces: int) -> int:
@@ -30,7 +30,7 @@ def shard_size_for(faces: int) -> int:
 
 
 def lists_for(faces: int, shard_size: int) -> int:
-    """A power of two near 4 * sqrt(faces), or 0 for exact search."""
+    """A power of two, at most 6 * sqrt(faces), or 0 for exact search."""
     if faces < EXACT_BELOW:
         return 0
     shard_faces = faces / math.ceil(faces / shard_size)
@@ -54,7 +54,7 @@ def plan_for(faces: int, dimension: int, memory: int, cores: int, shard_size: in
     lists = lists_for(faces, shard_size)
     ram = index_bytes(faces, lists, shards) if lists else faces * dimension * 4
     nodes = math.ceil(shards / max(1, int(_USABLE_MEMORY * memory / (ram / shards))))
-    share = min(1.0, _SHARE_AT_4096_LISTS * (4096 / lists) ** 0.2) if lists else dimension / CODE_BYTES
+    share = min(1.0, _SHARE_AT_4096_LISTS * (4096 / lists) ** 0.1) if lists else dimension / CODE_BYTES
     return Plan(
         faces=faces,
         dimension=dimension,

@@ -4,6 +4,7 @@
 row's serial and float16 vector, for exact scores. `rows` is an Arrow file with what a hit shows.
 """
 
+import mmap
 import tempfile
 from collections.abc import Iterable, Iterator
 from functools import cached_property
@@ -78,7 +79,9 @@ class OpenShard:
     def __init__(self, objects: Objects, shard: Shard, dimension: int, cache: Path) -> None:
         self.size = shard.faces
         self._half = _half(dimension)
-        self._records = np.asarray(np.memmap(local_blob(objects, shard.vectors, cache), _record(dimension), "r"))
+        with local_blob(objects, shard.vectors, cache).open("rb") as file:
+            self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._records = np.frombuffer(self._map, _record(dimension))
         self._on_gpu: Any = None
         try:
             rows = pa.memory_map(str(local_blob(objects, shard.rows, cache)))
@@ -102,7 +105,10 @@ class OpenShard:
 
     def blocks(self, rows: Ints) -> Iterator[tuple[Floats, Ints]]:
         step = _BLOCK_VALUES // self._half.d
-        return ((self.vectors(rows[at : at + step]), rows[at : at + step]) for at in range(0, len(rows), step))
+        for at in range(0, len(rows), step):
+            yield self.vectors(rows[at : at + step]), rows[at : at + step]
+            if len(rows) > 16 * step:  # or a pass over the file would count against this process's memory
+                self._map.madvise(mmap.MADV_DONTNEED)
 
     def candidates(self, projected: Floats, lists: Lists, count: int) -> Ints:
         """The rows whose codes score best within these lists, best first."""

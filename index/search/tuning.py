@@ -21,7 +21,7 @@ _PROBES = 1000
 # The cosine between two photos of one person: LFW with MobileFaceNet gives about these.
 _SECOND_PHOTO = NormalDist(0.65, 0.11)
 # The shares of searches that may miss the exact best face, through the lists and through the codes.
-_LIST_MISSES, _CODE_MISSES = 0.004, 0.001
+_LIST_MISSES, _CODE_MISSES = 0.006, 0.001
 _CANDIDATES = (32, 1024)  # least and most
 
 

@@ -12,7 +12,7 @@ from index.store.view import View
 
 BATCH_SECONDS = 10  # an actor hands back what it has not started by then, so work is committed often
 _MOST_PHOTOS = 512
-_LEAST_PHOTOS = 8
+_LEAST_PHOTOS = 4
 _MOST_BYTES = 96 << 20  # read ahead by one actor
 
 
@@ -40,7 +40,7 @@ class Backlog:
 
     def take(self) -> list[PendingPhoto]:
         """The next batch, or an empty one. Batches shrink near the end, so that the actors finish together."""
-        most = min(_MOST_PHOTOS, max(_LEAST_PHOTOS, math.ceil(self._left / (1.5 * self._actors))))
+        most = min(_MOST_PHOTOS, max(_LEAST_PHOTOS, math.ceil(self._left / (2 * self._actors))))
         batch: list[PendingPhoto] = []
         size = 0
         while len(batch) < most and size < _MOST_BYTES:

@@ -15,13 +15,12 @@ Network = Callable[[Pixels], list[Floats]]
 
 @dataclass(frozen=True)
 class Feed:
-    """What a network expects: NCHW floats, `(pixel - mean) / spread`."""
+    """What a network expects: NCHW RGB floats, `(pixel - mean) / spread`."""
 
     side: int | None = None  # None if the size varies
     batch: int | None = None  # None if the number of images varies
     mean: tuple[float, float, float] = (0, 0, 0)
     spread: float = 1
-    bgr: bool = False
 
 
 class Engine(Protocol):

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import cv2
 import numpy as np
 import pi_heif
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from schemas.arrays import Floats, Pixels
 from schemas.errors import PhotoError
@@ -24,6 +24,7 @@ _JPEG_REDUCTION = 8  # the most that libjpeg shrinks while decoding
 _DECODED_WHOLE = 1_500_000  # pixels; the faces of a smaller photo will need its full resolution anyway
 
 pi_heif.register_heif_opener()
+ImageFile.MAXBLOCK = 6 << 20  # pixels leave Pillow in one piece, not in many that are then joined
 Image.MAX_IMAGE_PIXELS = None  # MAX_PIXELS is checked instead; Pillow's own limit refuses 200 MP phone photos
 
 

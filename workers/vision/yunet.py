@@ -15,7 +15,7 @@ from workers.vision.geometry import Detections, box_transforms, distinct, overla
 from workers.vision.photo import Photo, rescaled
 
 _STRIDES = (8, 16, 32)
-_CANDIDATE_SCORE = 0.2
+_CANDIDATE_SCORE = 0.3
 _LEAST_SCORE = 0.55
 
 # In pixels of the network's input:
@@ -41,7 +41,7 @@ class _Look(NamedTuple):
 
 class YuNet:
     def __init__(self, engine: Engine, onnx: Path, cache: Path) -> None:
-        self._network = engine.load(yunet_onnx(onnx, cache, _STRIDES), Feed(bgr=True))
+        self._network = engine.load(yunet_onnx(onnx, cache, _STRIDES), Feed())
 
     def detect(self, photos: Sequence[Photo], min_faces: Sequence[float]) -> list[Detections]:
         scales = [_scale_for(photo.long_side, min_face) for photo, min_face in zip(photos, min_faces, strict=True)]

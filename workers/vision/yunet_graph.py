@@ -12,7 +12,7 @@ _HEADS = ("cls", "obj", "bbox", "kps")  # 1, 1, 4 and 10 channels
 
 
 def merge_heads(source: Path, target: Path, strides: tuple[int, ...]) -> None:
-    """Give each stride one output, (batch, 16, rows, columns), with its first two channels before the sigmoid.
+    """Take RGB, not BGR. Give each stride one output, (batch, 16, rows, columns), without the sigmoids.
 
     Each stride has four heads, of a pointwise and a depthwise convolution each. Too narrow to fill a vector
     register, they take a fifth of the time or more. Their reshapes also tie the graph to a batch of one.
@@ -22,6 +22,8 @@ def merge_heads(source: Path, target: Path, strides: tuple[int, ...]) -> None:
         graph = model.graph
         makers = {name: node for node in graph.node for name in node.output}
         constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+        first = next(tensor for tensor in graph.initializer if tensor.name == graph.node[0].input[1])
+        first.CopyFrom(numpy_helper.from_array(constants[first.name][:, ::-1].copy(), first.name))
         outputs = []
         for stride in strides:
             depthwise = [_convolution_behind(f"{head}_{stride}", makers) for head in _HEADS]
