@@ -127,7 +127,8 @@ def measure_facedex(folder, data, truth, build):
     agreement = np.mean(np.array(firsts, int) == truth)
     single = np.median([timed(searcher.search, query[None], K, 0.01)[1] for query in data.queries[::20]])
     print(
-        f"facedex: agreement {agreement:.2%}, {len(data.queries) / seconds:,.0f} queries/s, one query {single * 1e3:.1f} ms, "
+        f"facedex: agreement {agreement:.2%}, {len(data.queries) / seconds:,.0f} queries/s, "
+        f"one query {single * 1e3:.1f} ms, "
         f"{release.tuning.probes / release.training.lists:.1%} scanned, {release.tuning}, "
         f"{sum(shard.codes.size for shard in release.shards) / release.faces:.1f} bytes a face",
         flush=True,
@@ -176,8 +177,10 @@ def measure_peer(layout, vectors, data, truth, wanted, searcher):
     ]
     theirs, ours = np.min(pairs, axis=0)
     print(
-        f"{layout}: build {build_seconds:.0f} s, nprobe {lists.nprobe}, {index.k_factor * K:.0f} refined, agreement {reached:.2%}, "
-        f"{len(data.queries) / theirs:,.0f} queries/s; facedex beside it {len(data.queries) / ours:,.0f}, {theirs / ours:.2f}x",
+        f"{layout}: build {build_seconds:.0f} s, nprobe {lists.nprobe}, {index.k_factor * K:.0f} refined, "
+        f"agreement {reached:.2%}, "
+        f"{len(data.queries) / theirs:,.0f} queries/s; "
+        f"facedex beside it {len(data.queries) / ours:,.0f}, {theirs / ours:.2f}x",
         flush=True,
     )
 

@@ -11,6 +11,8 @@ OPT_OUTS = {
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
     # Under `uv run`, Ray would copy the working directory, photos included, to its workers.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    # Or a late call from a thread would start a new Ray, without the precautions of workers/cluster/runtime.py.
+    "RAY_ENABLE_AUTO_CONNECT": "0",
     # Set to "false" to let boto3 use an EC2 instance role.
     "AWS_EC2_METADATA_DISABLED": "true",
 }

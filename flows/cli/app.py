@@ -1,5 +1,7 @@
 """The command's entry point. Commands import what they need when they run, so that --help is quick."""
 
+import atexit
+import gc
 import logging
 import sys
 
@@ -27,6 +29,9 @@ app.add_typer(evaluating.app, name="evaluate")
 
 def main(command: str | None = None) -> None:
     """`command` is given by `python -m flows.NAME`."""
+    # Importing Prefect makes very many lasting objects. Collecting among them, then and at exit, slows a short run.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     handler = logging.StreamHandler(sys.stderr)
     for package in ("flows", "workers", "index"):
         logger = logging.getLogger(package)

@@ -50,8 +50,8 @@ def search(
 
             results = search_photos(Probes(view.snapshot.recipe, settings), photos or [], run)
     show(SearchResults(results=results), json)
-    if missing := [photo for photo in photos or () if "://" not in photo and not Path(photo).expanduser().exists()]:
-        raise InputError(f"{missing[0]} does not exist.")
+    if photos and not any("://" in photo or Path(photo).expanduser().exists() for photo in photos):
+        raise InputError(f"{photos[0]} does not exist.")
 
 
 def compare(

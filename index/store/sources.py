@@ -6,7 +6,6 @@ import mimetypes
 import os
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
 
 from index.store.folder import Folder, entry_of
 from index.store.objects import Entry, open_objects
@@ -19,6 +18,7 @@ _SKIPPED_EXTENSIONS = {
     "video": "3gp avi flv lrv m2ts m4v mkv mov mp4 mpeg mpg mts webm wmv",
     "camera_raw": "arw cr2 cr3 crw dng nef nrw orf pef raf raw rw2 srw",
     "sidecar": "aae db dop ini json pp3 thm txt xml xmp",
+    "gallery": "codes rows training vectors",
     "other_file": "7z crdownload docx gz ico log m4a md npy onnx parquet part pptx psd rar svg tmp toml xlsx yaml yml",
 }
 _SKIPPED = {
@@ -30,7 +30,7 @@ _SKIPPED = {
     **{f".{ext}": reason for reason, extensions in _SKIPPED_EXTENSIONS.items() for ext in extensions.split()},
 }
 
-_PROBED = 50
+_PROBED, _PROBED_BYTES = 50, 64 << 20
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ class Source:
     def check_readable(self) -> None:
         """Credentials that may list but not read would otherwise mark every photo as failed."""
         denial = None
-        for entry in itertools.islice(self.photos(Counter()), _PROBED):
+        for entry in itertools.islice((each for each in self.photos(Counter()) if each.size < _PROBED_BYTES), _PROBED):
             try:
                 self.objects.get(entry.key)
                 return
@@ -73,7 +73,7 @@ class Source:
     def photos(self, skipped: Counter[str]) -> Iterator[Entry]:
         """List the files that may be photos, and count the others by reason."""
         objects = self.objects
-        for entry in _walk(objects.root, "", (), skipped) if isinstance(objects, Folder) else objects.entries():
+        for entry in _walk(objects.uri, "", (), skipped) if isinstance(objects, Folder) else objects.entries():
             if reason := self._reason_to_skip(entry.key):
                 skipped[reason] += 1
             else:
@@ -94,9 +94,8 @@ def _is_hidden(name: str) -> bool:
     return name.startswith(".") or name.lower() in _SYSTEM_FOLDERS
 
 
-def _walk(root: Path, prefix: str, ancestors: tuple[str, ...], skipped: Counter[str]) -> Iterator[Entry]:
-    """Follow links, except those that lead back to a folder above."""
-    real = os.path.realpath(root / prefix)
+def _walk(real: str, prefix: str, ancestors: tuple[str, ...], skipped: Counter[str]) -> Iterator[Entry]:
+    """Follow links, except those that lead back to a folder above. `real` is the folder's path without links."""
     if real in ancestors:
         return
     try:
@@ -112,9 +111,10 @@ def _walk(root: Path, prefix: str, ancestors: tuple[str, ...], skipped: Counter[
                 elif _is_hidden(item.name):
                     skipped["hidden"] += 1
                 else:
-                    yield from _walk(root, f"{prefix}{item.name}/", (*ancestors, real), skipped)
+                    folder = os.path.realpath(item) if item.is_symlink() else item.path
+                    yield from _walk(folder, f"{prefix}{item.name}/", (*ancestors, real), skipped)
     except OSError as error:
         if not prefix:
-            raise InputError(f"Cannot list {root}: {error.strerror}.") from None
-        logger.warning("Cannot list %s: %s.", root / prefix, error.strerror)
+            raise InputError(f"Cannot list {real}: {error.strerror}.") from None
+        logger.warning("Cannot list %s: %s.", real, error.strerror)
         skipped["unreadable_folder"] += 1

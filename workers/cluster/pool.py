@@ -1,6 +1,5 @@
 """Long-lived Ray actors over a plain class, lent to one caller at a time."""
 
-import logging
 import queue
 from collections.abc import Callable
 from typing import Any, Self
@@ -13,8 +12,6 @@ from workers.cluster.runtime import result_of
 
 _START_SECONDS = 900  # to be placed on a node, download a pack and load it
 _START_ATTEMPTS = 3
-
-logger = logging.getLogger(__name__)
 
 
 class ActorLostError(ClusterError):

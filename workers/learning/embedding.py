@@ -58,7 +58,7 @@ def _main_faces(task: tuple[str, Sequence[Shot]]) -> tuple[Floats, Ints, Floats]
     boxes, turns = np.zeros((len(shots), 4), np.int64), np.zeros(len(shots), np.float32)
     for row, faces in enumerate(pipeline.process(_bytes_of(shots), Quality.OFF)):
         if isinstance(faces, Faces) and len(faces):
-            vectors[row], boxes[row], turns[row] = faces.vectors[0], faces.boxes[0], faces.turns[0]
+            vectors[row], boxes[row], turns[row] = faces.vectors[0], faces.boxes[0], faces.measures.turn[0]
     return vectors, boxes, turns
 
 

@@ -18,7 +18,7 @@ from workers.vision.geometry import Detections, by_prominence
 from workers.vision.mtcnn import Mtcnn
 from workers.vision.packs import Pack
 from workers.vision.photo import Photo
-from workers.vision.quality import measure, rejections, scores
+from workers.vision.quality import Measures, measure, rejections, scores
 from workers.vision.yunet import YuNet
 
 MIN_FACE = 40  # px
@@ -34,7 +34,7 @@ class Faces:
     boxes: Ints  # (n, 4), within the photo
     landmarks: Floats  # (n, 5, 2)
     detection_scores: Floats
-    turns: Floats
+    measures: Measures
     quality: Floats
     rejected: list[Rejection | None]
     levels: list[Quality]  # those that would reject exactly the same faces for the same reasons
@@ -112,7 +112,7 @@ class Pipeline:
                 boxes=boxes[part],
                 landmarks=found.landmarks[part],
                 detection_scores=found.scores[part],
-                turns=measures.turn[part],
+                measures=Measures(*(values[part] for values in measures)),
                 quality=quality[part],
                 rejected=verdicts[level][part],
                 levels=[each for each in Quality if verdicts[each][part] == verdicts[level][part]],
