@@ -1,6 +1,7 @@
 """Printing a result as JSON or for a person."""
 
 import re
+import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -14,7 +15,7 @@ def show(result: "BaseModel", as_json: bool) -> None:
     from schemas.results import DemoSummary, SearchResults
 
     if as_json:
-        print(result.model_dump_json())
+        print(result.model_dump_json(ensure_ascii=True))
         return
     if isinstance(result, SearchResults):
         lines = _search_lines(result)
@@ -22,9 +23,11 @@ def show(result: "BaseModel", as_json: bool) -> None:
         lines = _demo_lines(result)
     else:
         lines = _figure_lines(result)
+    encoding = sys.stdout.encoding or "utf-8"
     for line in lines:
         # A name or path must not be able to steer the terminal or forge a line.
-        print(re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], line))
+        text = re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], line)
+        print(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def _figure_lines(result: "BaseModel") -> Iterator[str]:

@@ -69,7 +69,7 @@ class Labels:
 
 def identity_name(text: str) -> str:
     """One spelling for names that look the same."""
-    return " ".join(_composed(text).split())
+    return " ".join(_composed(text).replace("\0", "").split())
 
 
 def _composed(text: str) -> str:

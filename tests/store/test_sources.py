@@ -46,7 +46,7 @@ def test_folder_labels_come_from_the_top_folder():
     [
         'photo,identity\nana/1.jpg,"Lima, Ana"\nb é.jpg,007\n',
         "\ufeffPhoto;IDENTITY\r\nana/1.jpg;Lima, Ana\r\n;\r\n\r\nb é.jpg;007\r\n",
-        "Staff list, May\n\nnote\tidentity\tphoto\nx\tLima,\u00a0Ana \t./ana/1.jpg\n\t007\tb e\u0301.jpg\n",
+        "Staff list, May\n\nnote\tidentity\tphoto\nx\tLima,\u00a0Ana\0 \t./ana/1.jpg\n\t007\tb e\u0301.jpg\n",
         'sep=,\nphoto , identity\n{root}/photos/ana/1.jpg, "Lima, Ana"\nphotos/b é.jpg,007\nc.jpg,\n',
         'photo,identity\nana\\1.jpg,"Lima, Ana"\nphoto,identity\nb é.jpg,007\nb é.jpg,007',
     ],
