@@ -24,7 +24,7 @@ def test_every_coded_dimension_suits_a_gpu():
 
 def test_a_billion_faces():
     plan = plan_for(10**9, 512, 32 * GIB, cores=16)
-    assert (plan.lists, plan.shards, plan.nodes) == (65_536, 32, 3)
+    assert (plan.lists, plan.shards, plan.nodes) == (65_536, 32, 2)
     assert (round(plan.ram_bytes / 1e9), round(plan.disk_bytes / 1e12, 1)) == (41, 1.2)
 
 

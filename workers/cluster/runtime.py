@@ -14,6 +14,8 @@ from ray.exceptions import RayTaskError
 from schemas.errors import ClusterError, FacedexError
 
 _LEFT_OUT = ("start_api_server", "start_monitor", "start_log_monitor")
+# Or glibc returns each photo's buffers to the system, and the workers fault them in again for the next.
+_KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
 _OBJECT_STORE_BYTES = 256 << 20  # only file names and small arrays pass through it
 
 
@@ -40,7 +42,7 @@ def connected() -> Iterator[None]:
                     f"Cannot join Ray at {address}: {cause}\nUnset RAY_ADDRESS to run locally."
                 ) from None
         else:
-            with private_head():
+            with private_head(), _for_children(_KEEP_MEMORY):
                 ray.init("local", include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES, **quiet)
         yield
 
@@ -55,6 +57,17 @@ def private_head() -> Iterator[None]:
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # or Ray would write one under ~/.ray
     with mock.patch.multiple("ray._private.node.Node", **dict.fromkeys(_LEFT_OUT, mock.DEFAULT)):
         yield
+
+
+@contextmanager
+def _for_children(variables: dict[str, str]) -> Iterator[None]:
+    added = {name: value for name, value in variables.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            del os.environ[name]
 
 
 def nodes() -> list[dict[str, float]]:

@@ -91,7 +91,7 @@ def _exported(cache: Path, name: str, make: Callable[[], "Module"], side: int, a
     def export(target: Path) -> None:
         import torch
 
-        logger.info("Converting %s to ONNX, once for this machine", name.partition("-")[0])
+        logger.info("Converting %s to ONNX, once for this machine", name)
         axes = {0: "batch", 2: "height", 3: "width"} if any_size else {0: "batch"}
         with warnings.catch_warnings(action="ignore"):
             # The tracing exporter needs no further package and takes a fraction of the time.

@@ -76,7 +76,7 @@ class Photo:
     def scaled(self, scale: float) -> Pixels:
         """The whole photo as RGB, with every coordinate multiplied by `scale`."""
         self.decode(scale)
-        shrink = _reduction_for(scale * self._reduction)
+        shrink = _reduction_for(scale * self._reduction * 1.1)  # just under a half is done in one step
         return rescaled(self._shrunk(shrink, (0, 0, *self._image.size))[0], scale * self._reduction * shrink)
 
     def warp(self, to_photo: Floats, side: int, border: int = cv2.BORDER_CONSTANT) -> Pixels:
@@ -110,7 +110,7 @@ class Photo:
 
 
 def rescaled(pixels: Pixels, scale: float) -> Pixels:
-    """Resize by exactly `scale`, which should be at least a half."""
+    """Resize by exactly `scale`, which should be about a half or more."""
     if abs(scale - 1) < 1e-6 or min(pixels.shape[:2]) * scale < 1:
         return pixels
     return np.asarray(cv2.resize(pixels, None, fx=scale, fy=scale, interpolation=cv2.INTER_LINEAR))

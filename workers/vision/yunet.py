@@ -55,7 +55,7 @@ class YuNet:
         for found, scale, min_face in zip(faces, scales, min_faces, strict=True):
             # Faces well below the wanted size are worth neither a close look nor the benefit of the doubt.
             sizes = found.sizes
-            doubtful.append((sizes >= 0.7 * min_face) & ((sizes * scale < _STEADY) | (found.scores < _LEAST_SCORE)))
+            doubtful.append((sizes >= 0.8 * min_face) & ((sizes * scale < _STEADY) | (found.scores < _LEAST_SCORE)))
         if any(mask.any() for mask in doubtful):
             self._look_closely(photos, faces, doubtful)
         return [unnested(found[found.scores >= _LEAST_SCORE]) for found in faces]
