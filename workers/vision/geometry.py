@@ -73,6 +73,22 @@ def distinct(boxes: Floats, scores: Floats, most_overlap: float) -> Ints:
     return np.array(cv2.dnn.NMSBoxes(rectangles.tolist(), scores.tolist(), 0, most_overlap), np.int64)
 
 
+def voted(candidates: Detections, most_overlap: float) -> Detections:
+    """One detection a face, averaged over the candidates that agree on it. Landmarks get steadier at no cost."""
+    best = candidates[distinct(candidates.boxes, candidates.scores, most_overlap)]
+    for start in range(0, len(best), 64):  # a few at a time, so that a crowd takes little memory
+        part = slice(start, start + 64)
+        best.boxes[part], best.landmarks[part] = averages(best.boxes[part], candidates)
+    return best
+
+
+def averages(boxes: Floats, candidates: Detections) -> tuple[Floats, Floats]:
+    """For each box, the mean box and landmarks of the candidates that agree with it."""
+    weights = (overlaps(boxes, candidates.boxes) > 0.6) * candidates.scores**4
+    weights /= weights.sum(axis=1, keepdims=True)
+    return weights @ candidates.boxes, (weights @ candidates.landmarks.reshape(-1, 10)).reshape(-1, 5, 2)
+
+
 def unnested(faces: Detections) -> Detections:
     """Drop each face that lies mostly within a surer one, or around it."""
     if len(faces) < 2:

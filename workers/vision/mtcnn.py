@@ -8,7 +8,7 @@ import numpy as np
 
 from schemas.arrays import Floats, Pixels
 from workers.vision.engine import Engine, Feed, Network
-from workers.vision.geometry import Detections, box_transforms, distinct, squared, unnested
+from workers.vision.geometry import Detections, box_transforms, distinct, squared, unnested, voted
 from workers.vision.photo import Photo, rescaled, warped
 
 _WINDOW = 12  # px that the proposal network sees at a time, in steps of 2
@@ -48,7 +48,7 @@ class Mtcnn:
             boxes[:, None, 2:] - boxes[:, None, :2]
         )
         faces = Detections(_shifted(boxes, shifts), landmarks, scores[:, 1])[scores[:, 1] > _SCORES[2]]
-        return unnested(faces).scaled(1 / scale)
+        return unnested(voted(faces, 0.5)).scaled(1 / scale)
 
     def _proposals(self, mips: list[Pixels], min_face: float) -> Floats:
         found = [np.empty((0, 9), np.float32)]  # box, shift, score

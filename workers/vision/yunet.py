@@ -11,7 +11,7 @@ import numpy as np
 from schemas.arrays import Floats, Pixels
 from workers.vision.conversion import yunet_onnx
 from workers.vision.engine import Engine, Feed
-from workers.vision.geometry import Detections, box_transforms, distinct, overlaps, squared, unnested
+from workers.vision.geometry import Detections, averages, box_transforms, overlaps, squared, unnested, voted
 from workers.vision.photo import Photo, rescaled
 
 _STRIDES = (8, 16, 32)
@@ -49,7 +49,7 @@ class YuNet:
         anchors: list[list[Detections]] = [[] for _ in photos]
         for look, found in zip(looks, self._anchors([look.pixels for look in looks]), strict=True):
             anchors[look.photo].append(_in_photo(found, look))
-        faces = [_voted(Detections.joined(parts)) for parts in anchors]
+        faces = [voted(Detections.joined(parts), 0.3) for parts in anchors]
 
         doubtful = []
         for found, scale, min_face in zip(faces, scales, min_faces, strict=True):
@@ -71,7 +71,7 @@ class YuNet:
             scores = anchors.scores * (overlaps(box[None], anchors.boxes)[0] > 0.3)
             if scores.any():
                 found, best = faces[number], scores.argmax()
-                (found.boxes[face],), (found.landmarks[face],) = _averages(anchors.boxes[best, None], anchors)
+                (found.boxes[face],), (found.landmarks[face],) = averages(anchors.boxes[best, None], anchors)
                 found.scores[face] = max(found.scores[face], scores[best])
 
     def _anchors(self, images: Sequence[Pixels]) -> list[Detections]:
@@ -134,18 +134,3 @@ def _decoded(outputs: list[Floats]) -> list[Detections]:
     anchors = Detections(np.hstack([centres - halves, centres + halves]), landmarks, table[:, 4])
     bounds = np.searchsorted(table[:, 0], np.arange(len(outputs[0]) + 1))
     return [anchors[start:stop] for start, stop in itertools.pairwise(bounds)]
-
-
-def _voted(anchors: Detections) -> Detections:
-    """One detection a face, averaged over the anchors that agree on it. Landmarks get steadier at no cost."""
-    best = anchors[distinct(anchors.boxes, anchors.scores, 0.3)]
-    for start in range(0, len(best), 64):  # a few at a time, so that a crowd takes little memory
-        part = slice(start, start + 64)
-        best.boxes[part], best.landmarks[part] = _averages(best.boxes[part], anchors)
-    return best
-
-
-def _averages(boxes: Floats, anchors: Detections) -> tuple[Floats, Floats]:
-    weights = (overlaps(boxes, anchors.boxes) > 0.6) * anchors.scores**4
-    weights /= weights.sum(axis=1, keepdims=True)
-    return weights @ anchors.boxes, (weights @ anchors.landmarks.reshape(-1, 10)).reshape(-1, 5, 2)
