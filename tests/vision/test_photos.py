@@ -123,7 +123,7 @@ def test_a_12_megapixel_group_of_100_with_60_px_faces_is_found_whole(pipeline):
     corners = [(250 + 370 * column, 250 + 270 * row) for row in range(10) for column in range(10)]
     (faces,) = faces_of(pipeline, scene((4000, 3000), *zip(heads, corners, strict=True)))
     wanted = np.array([(x, y, x + 69, y + 84) for x, y in corners])
-    assert (overlaps(wanted, faces.boxes[faces.embedded]).max(axis=1) > 0.35).sum() == len(faces.vectors) >= 99
+    assert (overlaps(wanted, faces.boxes[faces.embedded]).max(axis=1) > 0.35).sum() == len(faces.vectors) == 100
 
 
 def test_a_batch_gives_what_its_photos_give_alone(pipeline):

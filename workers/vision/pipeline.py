@@ -14,7 +14,7 @@ from schemas.options import Device, Quality, Rejection
 from workers.vision.conversion import mtcnn_onnx
 from workers.vision.embedder import Embedder
 from workers.vision.engine import open_engine
-from workers.vision.geometry import Detections, by_prominence
+from workers.vision.geometry import Detections, by_prominence, unnested
 from workers.vision.mtcnn import Mtcnn
 from workers.vision.packs import Pack
 from workers.vision.photo import Photo
@@ -24,6 +24,7 @@ from workers.vision.yunet import YuNet
 MIN_FACE = 40  # px
 MAX_FACES = 1000  # embedded from one photo; the least prominent of the rest are rejected
 _MIN_FACE_SHARE = 0.02  # of the long side, for the first look at a large photo
+_LAST_LOOK = 2 / 3  # of the smallest wanted face: in a crowd, a detector at its very limit would miss a few
 _GROUP_PHOTOS, _GROUP_PIXELS = 32, 4_000_000
 
 
@@ -84,8 +85,8 @@ class Pipeline:
                 (faces,) = self.detector.detect([photo], [wanted])
             # A face near the limit of a look suggests that there are others beyond it.
             while wanted > 1.25 * finest and ((faces.sizes < 1.25 * wanted) & (faces.sizes >= finest)).any():
-                wanted = max(finest, wanted / 2)
-                (faces,) = self.detector.detect([photo], [wanted])
+                wanted = max(_LAST_LOOK * finest, wanted / 2)
+                faces = unnested(Detections.joined([*self.detector.detect([photo], [wanted]), faces]))
             order = by_prominence(faces, photo.size)
             # Far below the wanted size, which faces are found is a matter of luck.
             found.append(faces[order[faces.sizes[order] >= finest / 2]])
