@@ -59,7 +59,7 @@ class Photo:
         if self._reduction == 1:
             return
         width, height = self._stored_size
-        most = 1 if width * height <= _DECODED_WHOLE else min(_JPEG_REDUCTION, _reduction_for(1 / min(width, height)))
+        most = 1 if self.pixels <= _DECODED_WHOLE else min(_JPEG_REDUCTION, _reduction_for(1 / min(width, height)))
         reduction = min(_reduction_for(scale), most)
         if reduction >= self._reduction:
             return
