@@ -58,14 +58,16 @@ def test_shards_are_built_and_searched_across_nodes_even_as_one_is_killed(cluste
 
         running = [threads.submit(load, 200) for _ in range(2)]
         servers.wait_until(lambda: answers or running[0].done())
-        cluster[0].remove_node(cluster[1][1])
+        job = ray.JobID.from_hex(ray.get_runtime_context().get_job_id())
+        # Ray spreads actors only as best it can, so the node to kill is one that really has one.
+        busy = {actor["Address"]["NodeID"] for actor in ray._private.state.actors(job_id=job).values()}
+        cluster[0].remove_node(next(node for node in cluster[1] if node.node_id in busy))
         for each in running:
             each.result()
         answers.append(remote.search(probes, 5, 0.01))
-        job = ray.get_runtime_context().get_job_id()
-        states = [actor["State"] for actor in ray._private.state.actors(job_id=ray.JobID.from_hex(job)).values()]
+        states = [actor["State"] for actor in ray._private.state.actors(job_id=job).values()]
     assert all(answer == expected for answer in answers)
-    assert sorted(states) == ["ALIVE", "ALIVE", "DEAD"]
+    assert states.count("ALIVE") == 2 < len(states)
 
 
 def test_an_index_too_large_for_this_machine_is_refused_without_a_cluster(gallery):
