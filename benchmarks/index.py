@@ -26,13 +26,13 @@ import pyarrow as pa
 from benchmarks.synthetic import BLOCK, Faces
 from index.search.ranking import exact
 from index.search.searcher import Searcher
-from index.store.compaction import compact
 from index.store.importing import import_rows
 from index.store.job import Job
 from index.store.log import Log
 from index.store.objects import open_objects
 from index.store.parquet import list_column, vectors_of
 from index.store.view import View
+from index.upkeep.compaction import compact
 from schemas.log import Recipe
 from schemas.settings import Settings
 

@@ -34,8 +34,9 @@ def run_demo(gallery: str | None) -> DemoSummary:
 
         view = View.open(settings.gallery)
         held_out = sorted((photos / "held-out").iterdir())
+        names = list(map(str, held_out))
         search = partial(Searcher(view, settings.cache).search, k=1, fpir=settings.fpir)
-        results = search_photos(Probes(view.snapshot.recipe, settings), list(map(str, held_out)), search)
+        results = search_photos(names, Probes(view.snapshot.recipe, settings).of_files(names), search)
 
     answers = []
     for photo, result in zip(held_out, results, strict=True):

@@ -30,10 +30,11 @@ def import_vectors(path: Path, settings: Settings) -> ImportSummary:
     summary = ImportSummary()
     with Job(objects) as job, progress("rows stored", len(file)) as advance:
         for rows in file.parts(dimension):
-            added, relabelled = import_rows(job, rows)
-            summary.faces_accepted += added
-            summary.faces_relabelled += relabelled
-            summary.faces_already_present += len(rows) - added
+            counts = import_rows(job, rows)
+            summary.faces_accepted += counts["added"]
+            summary.faces_relabelled += counts["relabelled"]
+            summary.faces_erased_before += counts["erased"]
+            summary.faces_already_present += len(rows) - counts["added"] - counts["erased"]
             advance(len(rows))
             keep_up(job, settings.max_tail, finished=False)
         keep_up(job, settings.max_tail, finished=True)

@@ -1,8 +1,11 @@
 """The ingest flow: list a source, hand what is new to the actors, commit what they write."""
 
+import itertools
 import logging
+import math
 import time
 from collections import Counter
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -13,9 +16,11 @@ from flows.running import in_flight, report, step
 from flows.upkeep import keep_up
 from index.store.job import Job
 from index.store.labels import Labels
-from index.store.objects import open_objects
+from index.store.log import Log
+from index.store.objects import Objects, open_objects
 from index.store.pending import Pending, PendingPhoto
 from index.store.sources import Source
+from index.upkeep.deletion import doubt_about, remove_deleted
 from schemas.options import Device, Quality
 from schemas.results import IngestSummary
 from schemas.settings import Settings
@@ -40,38 +45,63 @@ def ingest(
     quality: Quality | None = None,
     min_face: int | None = None,
     device: Device | None = None,
+    allow_deletions: bool | None = None,
+    may_be_empty: bool = False,
 ) -> IngestSummary:
-    """Add the new and changed photos under a folder or an S3 prefix."""
-    started = time.monotonic()
-    settings = Settings.load(
-        gallery=gallery, model=model, labels=labels, quality=quality, min_face=min_face, device=device
-    )
-    photos = Source(source, settings.gallery)
-    photos.check()
-    photos.check_readable()
-    names = Labels(settings.labels, photos.prefix)
-    objects = open_objects(settings.gallery)
-    ensure_gallery(objects, settings)
-
-    tally: Counter[str] = Counter()
+    """Add the new and changed photos under a folder or an S3 prefix, and take out those that are gone."""
+    flags = {"model": model, "labels": labels, "quality": quality, "min_face": min_face, "device": device}
+    settings = Settings.load(gallery=gallery, allow_deletions=allow_deletions, **flags)
+    photos, names, objects = prepare(source, settings, may_be_empty)
     with Job(objects) as job:
         adopt_settings(job, settings)
-        while True:
-            with Pending(job.view, photos, names) as pending:
-                ledger = Ledger(job, tally)
-                if pending.count:
-                    _work_through(pending, Assignment(job.id, job.view, photos), ledger, settings)
-            if not ledger.lost_a_race:
-                break
-            job.refresh()  # another job got to some of these photos first, so look at the source again
-        step(keep_up)(job, settings.max_tail, finished=True)
+        summary = synchronise(job, photos, names, settings)
 
-    unmatched = names.unmatched()
-    if unmatched:
+    if not (summary.photos_seen or summary.photos_deleted or summary.deletions_withheld):
+        photos.check(may_be_empty)
+    if unmatched := names.unmatched():
+        summary.labels_unmatched = len(unmatched)
         shown = "\n  ".join(unmatched[:_UNMATCHED_SHOWN])
         logger.warning("%s row(s) of %s match no photo:\n  %s", len(unmatched), settings.labels, shown)
-    summary = summary_of(tally, pending, len(unmatched), time.monotonic() - started)
     report("ingest-summary", summary)
+    return summary
+
+
+def prepare(source: str, settings: Settings, may_be_empty: bool) -> tuple[Source, Labels, Objects]:
+    """Check all that can be checked, and only then make the gallery if there is none."""
+    photos, objects = Source(source, settings.gallery), open_objects(settings.gallery)
+    photos.check(may_be_empty or Log(objects).latest() is not None)  # its photos may all have been deleted
+    photos.check_readable()
+    names = Labels(settings.labels, photos.prefix)
+    ensure_gallery(objects, settings)
+    return photos, names, objects
+
+
+def synchronise(
+    job: Job, source: Source, labels: Labels, settings: Settings, only: Sequence[str] | None = None
+) -> IngestSummary:
+    """Make the gallery agree with the source, in all of its photos or in `only` these."""
+    started = time.monotonic()
+    tally: Counter[str] = Counter()
+    while True:
+        with Pending(job.view, source, labels, only) as pending:
+            ledger = Ledger(job, tally)
+            _work_through(pending, Assignment(job.id, job.view, source), ledger, settings)
+            if not ledger.lost_a_race:
+                missing, count, known = pending.missing()
+                trusted = only is not None or settings.allow_deletions or not count
+                doubt = None if trusted else doubt_about(pending, count, known)
+                tally["deleted"] = 0 if doubt else step(remove_deleted)(job, source, missing)
+                break
+        job.refresh()  # another job got to some of these photos first, so look at the source again
+    step(keep_up)(job, settings.max_tail, finished=True)
+
+    summary = summary_of(tally, pending)
+    summary.seconds = round(time.monotonic() - started, 2)
+    if doubt:
+        summary.deletions_withheld = f"The source lacks {count:,} photo(s), and {doubt}."
+        logger.warning(
+            "%s None was removed. If they are really gone, add --allow-deletions.", summary.deletions_withheld
+        )
     return summary
 
 
@@ -81,16 +111,23 @@ def embed_batch(actors: "PhotoActors", assignment: Assignment, batch: list[Pendi
 
 
 def _work_through(pending: Pending, assignment: Assignment, ledger: Ledger, settings: Settings) -> None:
+    rounds = pending.rounds()
+    if not (first := next(rounds, None)):
+        return
     from workers.cluster.photo_actors import photo_actors  # a run with nothing to do never loads Ray
 
-    recipe = assignment.view.snapshot.recipe
-    with photo_actors(recipe, settings, pending.count) as actors, progress("photos", pending.count) as advance, ledger:
-        backlog = Backlog(pending, pending.count, actors.size)
-        for result in in_flight(partial(embed_batch, actors, assignment), backlog.take, actors.size + 1):
-            backlog.give_back(result.unfinished)
-            advance(result.finished)
-            if ledger.add(result):
-                keep_up(ledger.job, settings.max_tail, finished=False)
+    with (
+        photo_actors(assignment.view.snapshot.recipe, settings, first.size if first.last else math.inf) as actors,
+        ledger,
+    ):
+        for photos, count, _ in itertools.chain([first], rounds):
+            backlog = Backlog(photos, count, actors.size)
+            with progress("photos", count) as advance:
+                for result in in_flight(partial(embed_batch, actors, assignment), backlog.take, actors.size + 1):
+                    backlog.give_back(result.unfinished)
+                    advance(result.finished)
+                    if ledger.add(result):
+                        keep_up(ledger.job, settings.max_tail, finished=False)
 
 
 if __name__ == "__main__":

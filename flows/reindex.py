@@ -1,12 +1,10 @@
 """The reindex flow: build a release of the index and publish it."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
 
 from prefect import flow
 
-from flows.running import report, step
-from index.parallel import Result, Task
+from flows.running import as_tasks, report, step
 from index.search.build import build_release
 from index.search.calibration import recalibrate
 from index.store.job import Job
@@ -25,11 +23,7 @@ def reindex(gallery: str | None = None, full: bool = False, shard_size: int | No
     with Job(open_objects(settings.gallery)) as job:
         faces = job.head.faces - (0 if full else job.head.release.faces)
         with cluster_map(least_tasks=2 if faces >= _WORTH_A_LOCAL_RAY else math.inf) as run:
-
-            def run_as_task(function: Callable[[Task], Result], tasks: Sequence[Task], /) -> Iterable[Result]:
-                return step(run, function.__name__)(function, tasks)
-
-            summary = build_release(job, run_as_task, full, settings.shard_size)
+            summary = build_release(job, as_tasks(run), full, settings.shard_size)
         step(recalibrate)(job, True)
     report("reindex-summary", summary)
     return summary

@@ -3,7 +3,7 @@
 Without a server Prefect would start a temporary one, which takes longer than most runs.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextvars import copy_context
 from functools import partial
@@ -15,7 +15,8 @@ from prefect.context import FlowRunContext
 from prefect.settings import get_current_settings
 from pydantic import BaseModel
 
-from schemas.errors import FacedexError
+from index.parallel import MapFunction
+from schemas.errors import FacedexError, UsageError
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -36,20 +37,31 @@ def step(function: Callable[P, R], name: str | None = None) -> Callable[P, R]:
     return run
 
 
+def as_tasks(run: MapFunction) -> MapFunction:
+    """Make each call of a map function a task, named for the function that it maps."""
+
+    def run_as_task(function: Callable[[Item], R], tasks: Sequence[Item], /) -> Iterable[R]:
+        name = getattr(function, "func", function).__name__.lstrip("_")
+        return step(run, name)(function, tasks) if tasks else []
+
+    return run_as_task
+
+
 def start(flow: Flow[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
-    url = get_current_settings().api.url
-    if not url:
+    if not get_current_settings().api.url:
         return flow.fn(*args, **kwargs)
-    _require_server(url)
+    require_server()
     return flow(*args, **kwargs)
 
 
 def report(key: str, summary: BaseModel) -> None:
-    """Show a summary on the flow run's page."""
+    """Show a summary on the flow run's page. Lists are only counted: erasure cannot reach names in Prefect."""
     if FlowRunContext.get():
         from prefect.artifacts import create_table_artifact
 
-        rows = [{"figure": name, "value": str(value)} for name, value in summary]
+        rows = [
+            {"figure": name, "value": str(len(value) if isinstance(value, list) else value)} for name, value in summary
+        ]
         create_table_artifact(rows, key=key)
 
 
@@ -73,9 +85,11 @@ def _call(work: Callable[[], R]) -> R:
     return work()
 
 
-def _require_server(url: str) -> None:
+def require_server() -> None:
     from prefect.client.orchestration import get_client
 
+    if not (url := get_current_settings().api.url):
+        raise UsageError("Deployments need a Prefect server. Set PREFECT_API_URL, or use `facedex up`.")
     with get_client(sync_client=True) as client:
         if problem := client.api_healthcheck():
             raise FacedexError(

@@ -2,9 +2,9 @@
 
 import logging
 
-from index.store.compaction import compact
 from index.store.job import Job
 from index.store.view import View
+from index.upkeep.compaction import compact
 
 logger = logging.getLogger(__name__)
 

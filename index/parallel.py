@@ -1,6 +1,7 @@
 """How `index` shares out work without knowing who runs it."""
 
-from collections.abc import Callable, Iterable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol, TypeVar
 
 Task = TypeVar("Task")
@@ -11,3 +12,9 @@ class MapFunction(Protocol):
     """Like `map`. The function and the tasks may be pickled, and a task may run twice."""
 
     def __call__(self, function: Callable[[Task], Result], tasks: Sequence[Task], /) -> Iterable[Result]: ...
+
+
+def in_parts(items: Iterable[Task], size: int) -> Iterator[list[Task]]:
+    remaining = iter(items)
+    while part := list(itertools.islice(remaining, size)):
+        yield part

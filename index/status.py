@@ -12,6 +12,7 @@ from schemas.tables import Link
 def gallery_status(view: View, fpir: float) -> Status:
     snapshot, release = view.snapshot, view.snapshot.release
     threshold = threshold_for(snapshot, fpir, snapshot.faces)
+    copies = snapshot.counts.get("faces.copies", 0)
     return Status(
         gallery=view.objects.uri,
         format=snapshot.format,
@@ -21,7 +22,9 @@ def gallery_status(view: View, fpir: float) -> Status:
         quality=snapshot.recipe.quality,
         photos=sum(snapshot.counted("photos").values()),
         photos_by_status=snapshot.counted("photos"),
-        faces=snapshot.faces,
+        deleted_photos=snapshot.counts.get("deleted.photos", 0),
+        faces=snapshot.faces + copies,
+        duplicate_faces=copies,
         identities=_identities(view),
         unindexed_faces=sum(map(len, view.searchable(view.stretches(release.covers), []))),
         shards=len(release.shards),
@@ -30,6 +33,7 @@ def gallery_status(view: View, fpir: float) -> Status:
         true_match_rate=true_match_rate(snapshot, threshold.threshold),
         failures=snapshot.counted("failed"),
         rejections=snapshot.counted("rejected"),
+        erasures_purged=snapshot.swept >= snapshot.erased,
         **threshold.model_dump(),
     )
 

@@ -15,6 +15,18 @@ class InputError(FacedexError):
     """A source, labels file or vector file cannot be used."""
 
 
+class NotFoundError(InputError):
+    """The gallery has no such face, identity or photo."""
+
+
+class TooLargeError(InputError):
+    """A request is past a stated limit."""
+
+
+class UnavailableError(FacedexError):
+    """A query worker cannot give a true answer just now."""
+
+
 class ModelError(FacedexError):
     """A pack cannot be loaded, or is not the gallery's."""
 

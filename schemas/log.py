@@ -10,7 +10,7 @@ from schemas.options import Quality
 
 FORMAT = 1
 
-TableName = Literal["photos", "faces", "links", "dead"]
+TableName = Literal["photos", "faces", "deleted_photos", "deleted_faces", "markers", "aliases", "links", "dead"]
 
 
 class Record(BaseModel):
@@ -78,6 +78,10 @@ class Shard(Record):
         """The bytes that every search reads through, and that so have to stay in memory."""
         return self.codes.size if self.codes else 2 * self.vectors.size
 
+    @property
+    def blobs(self) -> list[Blob]:
+        return [blob for blob in (self.rows, self.vectors, self.codes) if blob]
+
 
 class Tuning(Record):
     """Search settings, and the rank-1 agreement with exact search measured at them."""
@@ -95,6 +99,7 @@ class Release(Record):
     shards: tuple[Shard, ...]
     training: Training | None = None
     tuning: Tuning | None = None
+    shard_size: int | None = None  # if one was asked for; it holds until the next full build
 
     @property
     def faces(self) -> int:
@@ -103,6 +108,13 @@ class Release(Record):
     @property
     def kind(self) -> str:
         return "ivf-pq" if self.training else "exact"
+
+    @property
+    def blobs(self) -> list[Blob]:
+        return [
+            *(blob for shard in self.shards for blob in shard.blobs),
+            *([self.training.file] if self.training else []),
+        ]
 
 
 class Calibration(Record):
@@ -119,6 +131,21 @@ class Calibration(Record):
     mate_scores: tuple[float, ...] = ()  # percentiles of labelled probes' best true score
 
 
+class Purge(Record):
+    """No file that is live after commit `version` holds a row that had died by commit `covers`."""
+
+    covers: int = 0
+    version: int = 0
+    time: float = 0
+
+
+class Examined(Record):
+    """How far cleanup has looked for duplicates and doubtful labels."""
+
+    covers: int = 0  # every face whose serial is below this
+    doubted: tuple[int, ...] = ()  # serials that the last review reported, and the next looks at again
+
+
 class Change(Record):
     """One atomic step from a snapshot to the next."""
 
@@ -130,6 +157,10 @@ class Change(Record):
     release: Release | None = None
     calibration: Calibration | None = None
     revoked: tuple[str, ...] = ()  # jobs that may no longer commit
+    erases: bool = False
+    purge: Purge | None = None
+    swept: int = 0
+    examined: Examined | None = None
 
 
 class Commit(Record):
@@ -138,6 +169,7 @@ class Commit(Record):
     job: str
     time: float
     change: Change
+    retired: tuple[str, ...] = ()  # files that the snapshot before had, and the one after has not
 
 
 class Snapshot(Record):
@@ -151,6 +183,10 @@ class Snapshot(Record):
     counts: dict[str, int] = {}
     release: Release = Release(covers=0, shards=())
     calibration: Calibration | None = None
+    erased: int = 0  # the last commit that erased
+    purge: Purge = Purge()
+    swept: int = 0  # nothing is stored of what commits up to this one erased
+    examined: Examined = Examined()
 
     def after(self, change: Change) -> Self:
         removed = set(change.removed)
@@ -165,8 +201,20 @@ class Snapshot(Record):
                 "counts": {name: count for name, count in counts.items() if count},
                 "release": change.release or self.release,
                 "calibration": change.calibration or self.calibration,
+                "erased": self.version + 1 if change.erases else self.erased,
+                "purge": change.purge or self.purge,
+                "swept": max(self.swept, change.swept),
+                "examined": change.examined or self.examined,
             }
         )
+
+    @property
+    def blobs(self) -> list[Blob]:
+        return [*self.files, *self.release.blobs]
+
+    @property
+    def fingerprint(self) -> str | None:
+        return self.recipe.model.fingerprint if self.recipe.model else None
 
     def table(self, name: TableName) -> list[TableFile]:
         return [file for file in self.files if file.table == name]
@@ -177,7 +225,7 @@ class Snapshot(Record):
 
     @property
     def faces(self) -> int:
-        """How many live faces have a vector."""
+        """How many live faces are searched: those with a vector that no other face stands for."""
         return self.counts.get("faces.accepted", 0)
 
     @property
@@ -191,6 +239,8 @@ class Lease(Record):
 
     version: int
     expires: float
+    process: str = ""  # lets cleanup on the same machine see that the job was killed
+    reader: bool = False  # a query worker, whose claim moves along with the log
 
 
 def group_of(counts: Mapping[str, int], group: str) -> dict[str, int]:

@@ -48,3 +48,26 @@ class Failure(StrEnum):
 
 # The same bytes may work next time, so every ingest tries these photos again.
 PASSING_FAILURES = frozenset({Failure.UNREADABLE, Failure.ARCHIVED, Failure.CRASHED})
+
+
+class Tune(StrEnum):
+    HEAD = "head"
+    ALL = "all"
+
+
+class Architecture(StrEnum):
+    IRESNET18 = "iresnet18"
+    IRESNET50 = "iresnet50"
+    IRESNET100 = "iresnet100"
+    MOBILEFACENET = "mobilefacenet"
+    DEEPID = "deepid"
+
+
+class Loss(StrEnum):
+    SOFTMAX = "softmax"
+    TRIPLET = "triplet"
+    LSOFTMAX = "lsoftmax"
+    SPHEREFACE = "sphereface"
+    COSFACE = "cosface"
+    ARCFACE = "arcface"
+    JOINT_BAYES = "joint-bayes"

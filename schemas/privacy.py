@@ -18,10 +18,16 @@ OPT_OUTS = {
 }
 
 
+def cluster_address() -> str | None:
+    """The Ray cluster to join, or None where a private one is to be started."""
+    address = os.environ.get("RAY_ADDRESS", "")
+    return None if address in ("", "local") else address
+
+
 def opt_out() -> None:
     """Apply each switch that the user has not set."""
     for name, value in OPT_OUTS.items():
         os.environ.setdefault(name, value)
-    if os.environ.get("RAY_ADDRESS", "local") in ("", "local"):
+    if not cluster_address():
         # Despite its name, this is what keeps a local Ray on loopback on Linux.
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")

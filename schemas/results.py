@@ -5,6 +5,14 @@ from pydantic import BaseModel
 from schemas.options import Quality, Rejection
 
 
+class Copy(BaseModel):
+    """The same face in a re-saved or resized copy of the photo."""
+
+    face_id: str
+    photo: str
+    box: list[int] | None
+
+
 class Hit(BaseModel):
     face_id: str
     photo: str
@@ -12,6 +20,7 @@ class Hit(BaseModel):
     box: list[int] | None
     score: float
     match: bool
+    copies: list[Copy] | None = None
 
 
 class Threshold(BaseModel):
@@ -45,12 +54,16 @@ class Comparison(Threshold):
 class IngestSummary(BaseModel):
     photos_seen: int = 0
     photos_processed: int = 0  # those that failed included
+    photos_embedded: int = 0  # the others failed to be read, or were copies
     photos_unchanged: int = 0
+    photos_deleted: int = 0
+    deletions_withheld: str | None = None  # why photos that the source lacks were kept
     photos_relabelled: int = 0
     photos_without_faces: int = 0
     photos_failed: int = 0
     faces_accepted: int = 0
     faces_rejected: int = 0
+    faces_erased_before: int = 0
     failures: dict[str, int] = {}
     rejections: dict[str, int] = {}
     files_skipped: dict[str, int] = {}
@@ -62,6 +75,7 @@ class ImportSummary(BaseModel):
     faces_accepted: int = 0
     faces_already_present: int = 0
     faces_relabelled: int = 0
+    faces_erased_before: int = 0
     seconds: float = 0
 
 
@@ -81,6 +95,76 @@ class ReindexSummary(BaseModel):
     probes: int
     recall: float
     seconds: float
+
+
+class LabelSummary(BaseModel):
+    identity: str | None
+    faces_labelled: int
+
+
+class Receipt(BaseModel):
+    faces_erased: int
+    face_ids: list[str]
+    identities: list[str]  # that those faces had
+    purged: bool = False  # an erasure leaves its bytes to cleanup
+    source_photos: list[str]  # facedex never changes these
+    photos_still_listed: list[str]  # their paths stay in the gallery, for other people's faces
+    likely_appearances: list[Hit]  # faces that match the erased ones and were not erased
+
+
+class Misfit(BaseModel):
+    """A face that is unlike the others of its identity."""
+
+    face_id: str
+    photo: str
+    identity: str
+    score: float
+    suggested: str | None = None
+
+
+class SamePerson(BaseModel):
+    identities: tuple[str, str]
+    score: float
+
+
+class CleanupSummary(BaseModel):
+    dry_run: bool = False
+    faces_examined: int = 0
+    all_examined: bool = True
+    duplicates_folded: int = 0
+    deleted_photos_expired: int = 0
+    identities_removed: int = 0
+    files_merged: int = 0
+    files_rewritten: int = 0
+    shards_rewritten: int = 0
+    files_deleted: int = 0
+    files_kept: int = 0  # replaced, and within the grace time or held by a job or reader
+    jobs_revoked: int = 0
+    erasures_purged: bool = True
+    misfit_faces: list[Misfit] = []
+    same_person: list[SamePerson] = []
+    seconds: float = 0
+
+
+class CheckSummary(BaseModel):
+    ok: bool
+    problems: list[str]
+    commits: int
+    files: int
+
+
+class MigrateSummary(BaseModel):
+    model: str
+    faces_embedded: int
+    seconds: float
+
+
+class Addresses(BaseModel):
+    query_worker: str | None = None
+    prefect: str | None = None
+    prefect_login: str | None = None
+    ray: str | None = None
+    watching: str | None = None
 
 
 class Plan(BaseModel):
@@ -109,7 +193,9 @@ class Status(Threshold):
     quality: Quality
     photos: int
     photos_by_status: dict[str, int]
+    deleted_photos: int  # still recoverable
     faces: int
+    duplicate_faces: int  # of those, copies that another stands for
     identities: int
     unindexed_faces: int
     shards: int
@@ -118,6 +204,7 @@ class Status(Threshold):
     true_match_rate: float | None  # the share of searches for an enrolled person that should match
     failures: dict[str, int]
     rejections: dict[str, int]
+    erasures_purged: bool
 
 
 class DemoAnswer(BaseModel):

@@ -1,15 +1,30 @@
 """Typed settings: flags over FACEDEX_* variables over defaults."""
 
+import re
+from datetime import timedelta
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import ByteSize, Field, ValidationError
+from pydantic import BeforeValidator, ByteSize, Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from schemas.errors import UsageError
 from schemas.options import Device, Quality
 
 MAX_K = 1000
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+_LONGEST = timedelta(days=36500)
+
+
+def duration(value: str) -> timedelta:
+    found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([smhdw])", "0s" if value == "0" else value.strip().lower())
+    if not found:
+        raise ValueError("Write a number and a unit, such as 0s, 30m, 12h or 365d")
+    return timedelta(seconds=min(float(found[1]) * _SECONDS[found[2]], _LONGEST.total_seconds()))
+
+
+Duration = Annotated[timedelta, BeforeValidator(lambda value: duration(value) if isinstance(value, str) else value)]
 
 
 class Settings(BaseSettings):
@@ -26,7 +41,29 @@ class Settings(BaseSettings):
     min_face: int | None = Field(None, ge=16, le=4096)
 
     labels: str | None = None
+    allow_deletions: bool = False
     photo_timeout: float = Field(180, gt=0)
+    warm_actors: bool = False
+    gpu_wait: Duration = timedelta(minutes=10)
+
+    recovery: Duration = timedelta(days=30)
+    grace: Duration = timedelta(hours=1)
+    unseen_for: Duration | None = None
+
+    host: str = "127.0.0.1"
+    port: int = Field(8000, ge=1, le=65535)
+    search_keys: SecretStr = SecretStr("")
+    admin_keys: SecretStr = SecretStr("")
+    max_requests: int = Field(256, ge=1)
+    stale_after: Duration = timedelta(seconds=15)
+    server: str | None = None
+    key: SecretStr = SecretStr("")
+
+    sqs_url: str | None = None
+    # Each is a cron line, a duration, or "off".
+    ingest_schedule: str = "1h"
+    reindex_schedule: str = "0 2 * * *"
+    cleanup_schedule: str = "0 3 * * *"
 
     shard_size: int | None = Field(None, ge=1000)
     search_memory: ByteSize | None = None  # of one machine; all that it has by default
@@ -46,4 +83,6 @@ class Settings(BaseSettings):
             name = str(problem["loc"][0])
             given = flags.get(name) is not None
             where = f"--{name.replace('_', '-')}" if given else f"FACEDEX_{name.upper()}"
-            raise UsageError(f"{where} is {problem['input']!r}. {problem['msg']}.") from None
+            raise UsageError(
+                f"{where} is {problem['input']!r}. {problem['msg'].removeprefix('Value error, ')}."
+            ) from None

@@ -9,6 +9,10 @@ import pyarrow as pa
 from schemas.log import TableName
 
 _ADDRESS = [pa.field("key", pa.int64()), pa.field("serial", pa.int64())]
+_BOX = pa.list_(pa.int32())  # x1, y1, x2, y2
+_TIME = pa.timestamp("ms", "UTC")
+
+WITHHELD = ""  # as a photo's label: the person that it named was erased, so the photo takes none
 
 PHOTOS = pa.schema(
     [
@@ -33,12 +37,14 @@ FACES = pa.schema(
         ("photo", pa.string()),
         ("identity", pa.string()),
         ("main", pa.bool_()),
-        ("box", pa.list_(pa.int32())),  # x1, y1, x2, y2
+        ("box", _BOX),
         ("landmarks", pa.list_(pa.float32())),  # x, y of both eyes, the nose and both mouth corners
         ("detection_score", pa.float32()),
         ("quality", pa.float32()),
         ("rejected", pa.string()),
-        ("enrolled", pa.timestamp("ms", "UTC")),
+        ("enrolled", _TIME),
+        ("copy_of", pa.string()),  # the face that stands for this one in the index
+        ("copies", pa.list_(pa.struct([("face_id", pa.string()), ("photo", pa.string()), ("box", _BOX)]))),
         ("embedding", pa.list_(pa.float32())),
     ]
 )
@@ -48,20 +54,48 @@ class Link(IntEnum):
     """What a row of the links table was keyed by."""
 
     CONTENT = 0
-    IDENTITY = 1
-    REJECTED_IDENTITY = 2
+    IDENTITY = 1  # of a face that can be found
+    NAME = 2  # anywhere else: on a rejected or deleted face, or as the label of a photo that has no such face
 
 
 # Leads from an identity or a content hash to a photo. A link shares the serial of the row that it describes.
 LINKS = pa.schema([*_ADDRESS, ("kind", pa.int8()), ("photo_key", pa.int64())])
 
-# The key and serial of each photo row and face row that has been replaced or removed.
+# The key and serial of each row that has been replaced or removed, until no file holds it any more.
 DEAD = pa.schema(_ADDRESS)
 
-SCHEMAS: dict[TableName, pa.Schema] = {"photos": PHOTOS, "faces": FACES, "links": LINKS, "dead": DEAD}
+# What keeps an erased face from being enrolled again. Keyed by `content`, a row stands for the face at `box` in
+# those bytes, or for all of them if it has no box. Keyed by a photo, it says that this `version` needs no look.
+MARKERS = pa.schema(
+    [*_ADDRESS, *map(PHOTOS.field, ("content", "version")), ("box", _BOX), FACES.field("detection_score")]
+)
+
+# What `label` has renamed: keyed by the name that --labels gives.
+ALIASES = pa.schema([*_ADDRESS, ("identity", pa.string())])
+
+SCHEMAS: dict[TableName, pa.Schema] = {
+    "photos": PHOTOS,
+    "faces": FACES,
+    "deleted_photos": PHOTOS.append(pa.field("deleted", _TIME)),
+    "deleted_faces": FACES,
+    "markers": MARKERS,
+    "aliases": ALIASES,
+    "links": LINKS,
+    "dead": DEAD,
+}
 
 # What a shard keeps of each face beside its vector: enough to answer with no other read.
-HITS = pa.schema([FACES.field(name) for name in ("serial", "face_id", "photo", "identity", "box")])
+HITS = pa.schema([FACES.field(name) for name in ("serial", "face_id", "photo", "identity", "box", "copies")])
+
+AUDIT = pa.schema(
+    [
+        ("time", _TIME),
+        ("request", pa.string()),
+        ("key", pa.string()),
+        ("route", pa.string()),
+        ("faces", pa.list_(pa.string())),  # the ids that were matched or erased
+    ]
+)
 
 EXPORTED: dict[TableName, list[str]] = {
     "photos": ["photo", "status", "faces", "error"],
@@ -75,6 +109,7 @@ EXPORTED: dict[TableName, list[str]] = {
         "quality",
         "rejected",
         "embedding",
+        "copy_of",
     ],
 }
 

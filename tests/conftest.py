@@ -106,3 +106,17 @@ def mobilefacenet(test_data, cache):
 def pipeline(request):
     """Each detector: MTCNN, and YuNet where its weights are at hand."""
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(autouse=True)
+def default_gallery(gallery, monkeypatch, tmp_path):
+    monkeypatch.setenv("FACEDEX_GALLERY", gallery)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def no_ray():
+    from tests.command import in_this_process
+
+    with in_this_process():
+        yield

@@ -45,7 +45,7 @@ def add(objects, vectors, **options):
 
 
 def removal(job, photos):
-    edit = Edit(old_photos=job.view.of_photos("photos", photos), old_faces=job.view.of_photos("faces", photos))
+    edit = Edit(removed={table: job.view.of_photos(table, photos) for table in ("photos", "faces")})
     return write_segment(job.objects, job.id, edit)
 
 

@@ -18,7 +18,7 @@ def free_port():
         return server.getsockname()[1]
 
 
-def wait_until(condition, seconds=90):
+def wait_until(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "timed out"
@@ -79,18 +79,31 @@ def handled_by(handler):
 
 
 @contextmanager
-def _process(command, url, **environment):
+def _process(command, url, log=subprocess.DEVNULL, **environment):
     def answers():
         assert process.poll() is None, f"{command[0]} has ended"
         try:
-            return httpx.get(url).status_code < 500
+            return httpx.get(url, verify=False).status_code < 500
         except httpx.HTTPError:
             return False
 
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": log}
     with subprocess.Popen(command, env={**os.environ, **environment}, **quiet) as process:
         try:
             wait_until(answers)
-            yield
+            yield process
         finally:
             process.kill()
+
+
+@contextmanager
+def query_worker(*flags, **environment):
+    """Yields a client and the process. Its log goes to `worker.log`."""
+    port = free_port()
+    command = [sys.executable, "-m", "flows.cli", "serve", "--port", str(port), *map(str, flags)]
+    with (
+        open("worker.log", "w") as log,
+        _process(command, f"http://127.0.0.1:{port}/readyz", log, **environment) as process,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60) as client,
+    ):
+        yield client, process

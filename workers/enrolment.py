@@ -6,8 +6,9 @@ from index.store.objects import Objects, open_objects
 from schemas.errors import ModelError
 from schemas.log import Change, Model, Recipe, Snapshot
 from schemas.options import Device, Quality
+from schemas.privacy import cluster_address
 from schemas.settings import Settings
-from workers.vision.engine import require_device
+from workers.vision.engine import chosen_device
 from workers.vision.packs import DEFAULT_PACK, Pack, find_pack
 
 
@@ -16,7 +17,8 @@ def ensure_gallery(objects: Objects, settings: Settings, imported_dimension: int
 
     `imported_dimension` is set when vectors are coming instead of photos; those need no pack.
     """
-    require_device(settings.device)
+    if settings.device is Device.CUDA and not cluster_address():
+        chosen_device(settings.device)
     log = Log(objects)
     recipe = (log.latest() or log.create(_first_recipe(settings, imported_dimension))).recipe
     if settings.model or (recipe.model is None and not imported_dimension):
@@ -55,7 +57,7 @@ def gallery_pack(recipe: Recipe, location: str | None) -> Pack:
     if pack.fingerprint() != recipe.model.fingerprint:
         raise ModelError(
             f"This gallery was made with the model {recipe.model.name}, and {pack.location} has other weights.\n"
-            "Their vectors cannot be compared: use the gallery's model, or start another gallery with --gallery."
+            "Their vectors cannot be compared: use the gallery's model, or change it with `facedex migrate`."
         )
     return pack
 

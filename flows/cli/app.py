@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from flows.cli import evaluating, reading, writing
+from flows.cli import curating, evaluating, learning, reading, serving, writing
 from schemas.errors import FacedexError, UsageError
 
 app = typer.Typer(
@@ -24,6 +24,16 @@ app.command()(reading.search)
 app.command()(reading.compare)
 app.command()(reading.status)
 app.command()(reading.export)
+app.command()(curating.label)
+app.command()(curating.erase)
+app.command()(curating.cleanup)
+app.command()(curating.check)
+app.command()(serving.serve)
+app.command()(serving.up)
+app.command()(serving.intake)
+app.command()(serving.deployments)
+app.command()(learning.train)
+app.command()(learning.migrate)
 app.add_typer(evaluating.app, name="evaluate")
 
 

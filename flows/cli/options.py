@@ -2,9 +2,9 @@
 
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
-from schemas.options import Device
+from schemas.options import Device, Quality
 
 Gallery = Annotated[
     str | None,
@@ -23,4 +23,16 @@ Model = Annotated[
 DeviceFlag = Annotated[Device | None, Option("--device", help="Where the networks run. Default: auto.")]
 Fpir = Annotated[
     float | None, Option("--fpir", help="The share of strangers' searches that may get a match. Default: 0.01.")
+]
+SourceArgument = Annotated[str, Argument(help="A folder or s3://bucket/prefix.")]
+LabelsFlag = Annotated[
+    str | None,
+    Option(
+        "--labels",
+        metavar="folders|FILE.csv",
+        help="Name each photo's main face by its top folder, or by a CSV of photo and identity.",
+    ),
+]
+QualityFlag = Annotated[
+    Quality | None, Option("--quality", help="Which faces to reject. Default: the gallery's level, or standard.")
 ]

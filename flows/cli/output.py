@@ -10,12 +10,14 @@ if TYPE_CHECKING:
 
     from schemas.results import DemoSummary, SearchResults
 
+_MOST_LISTED = 50
+
 
 def show(result: "BaseModel", as_json: bool) -> None:
     from schemas.results import DemoSummary, SearchResults
 
     if as_json:
-        print(result.model_dump_json(ensure_ascii=True))
+        print(result.model_dump_json(ensure_ascii=True), flush=True)
         return
     if isinstance(result, SearchResults):
         lines = _search_lines(result)
@@ -28,16 +30,23 @@ def show(result: "BaseModel", as_json: bool) -> None:
         # A name or path must not be able to steer the terminal or forge a line.
         text = re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], line)
         print(text.encode(encoding, "backslashreplace").decode(encoding))
+    sys.stdout.flush()
 
 
 def _figure_lines(result: "BaseModel") -> Iterator[str]:
-    figures = {name: value for name, value in result.model_dump().items() if value not in (None, {})}
+    figures = {name: value for name, value in result.model_dump().items() if value not in (None, {}, [])}
     labels = {name: name.removesuffix("_bytes" if name != "code_bytes" else "").replace("_", " ") for name in figures}
     width = max(map(len, labels.values()))
     for name, value in figures.items():
         if isinstance(value, dict) and isinstance(next(iter(value.values())), dict):
             yield labels[name]
             yield from (f"  {key:<{width - 2}}  {_text(each)}" for key, each in value.items())
+            continue
+        if isinstance(value, list):
+            yield labels[name]
+            yield from (f"  {_text(each)}" for each in value[:_MOST_LISTED])
+            if len(value) > _MOST_LISTED:
+                yield f"  and {len(value) - _MOST_LISTED:,} more, which --json lists"
             continue
         in_bytes = name.endswith("_bytes") and name != "code_bytes"
         yield f"{labels[name]:<{width}}  {f'{value / 1e9:,.2f} GB' if in_bytes else _text(value)}"
@@ -49,7 +58,9 @@ def _text(value: object) -> str:
     if isinstance(value, int | float):
         return f"{round(value, 4):,}"
     if isinstance(value, dict):
-        return ", ".join(f"{name} {_text(each)}" for name, each in value.items())
+        return ", ".join(f"{name} {_text(each)}" for name, each in value.items() if each is not None)
+    if isinstance(value, tuple):
+        return " and ".join(value)
     return str(value)
 
 
@@ -66,6 +77,7 @@ def _search_lines(results: "SearchResults") -> Iterator[str]:
             for hit in face.hits:
                 verdict = "match" if hit.match else ""
                 yield f"  {hit.score:6.3f}  {verdict:5}  {hit.identity or '-':<{width}}  {hit.photo}"
+                yield from (f"  {'':6}  {'copy':5}  {'':<{width}}  {copy.photo}" for copy in (hit.copies or [])[:3])
             if not face.hits:
                 yield "  no faces to compare with"
 

@@ -2,13 +2,19 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from flows.cli.curating import audit
 from flows.cli.options import DeviceFlag, Fpir, Gallery, Json, Model
 from flows.cli.output import show
 from schemas.errors import InputError, UsageError
+
+if TYPE_CHECKING:
+    from index.search.filters import Filter
+    from schemas.results import QueryResult
+    from schemas.settings import Settings
 
 
 def search(
@@ -21,6 +27,9 @@ def search(
     ] = None,
     prefix: Annotated[str, Option(metavar="PATH", help="Search only photos whose path or URI starts with this.")] = "",
     per_identity: Annotated[bool, Option("--per-identity", help="One hit for each identity.")] = False,
+    server: Annotated[
+        str | None, Option(metavar="URL", help="Ask this query worker, with the key in FACEDEX_KEY.")
+    ] = None,
     gallery: Gallery = None,
     model: Model = None,
     device: DeviceFlag = None,
@@ -31,24 +40,17 @@ def search(
         raise UsageError("Give either photos or --vectors FILE.npy.")
     from index.search.filters import Filter
     from index.store.labels import identity_name
-    from index.store.vectors import read_npy
-    from index.store.view import View
-    from schemas.results import QueryResult, SearchResults
+    from schemas.results import SearchResults
     from schemas.settings import Settings
-    from workers.query.opening import open_searcher
 
-    settings = Settings.load(gallery=gallery, model=model, device=device, k=k, fpir=fpir)
-    view = View.open(settings.gallery)
+    settings = Settings.load(gallery=gallery, model=model, device=device, k=k, fpir=fpir, server=server)
     only = Filter(tuple(map(identity_name, identity or ())), prefix)
-    with open_searcher(view, settings) as searcher:
-        run = partial(searcher.search, k=settings.k, fpir=settings.fpir, only=only, per_identity=per_identity)
-        if vectors:
-            faces = run(read_npy(vectors, view.snapshot.recipe.dimension))
-            results = [QueryResult(query=f"{vectors.name}[{row}]", faces=[face]) for row, face in enumerate(faces)]
-        else:
-            from workers.query.probes import Probes, search_photos
+    if server or (settings.server and not gallery):
+        from workers.query.client import search_remotely
 
-            results = search_photos(Probes(view.snapshot.recipe, settings), photos or [], run)
+        results = search_remotely(settings, photos or [], vectors, only, per_identity)
+    else:
+        results = _search_here(settings, photos or [], vectors, only, per_identity)
     show(SearchResults(results=results), json)
     if photos and not any("://" in photo or Path(photo).expanduser().exists() for photo in photos):
         raise InputError(f"{photos[0]} does not exist.")
@@ -72,7 +74,7 @@ def compare(
 
     settings = Settings.load(gallery=gallery, model=model, device=device, fmr=fmr)
     snapshot = snapshot_or_blank(settings)
-    show(compare_photos(Probes(snapshot.recipe, settings), a, b, snapshot, settings.fmr), json)
+    show(compare_photos((a, b), Probes(snapshot.recipe, settings).of_files((a, b)), snapshot, settings.fmr), json)
 
 
 def status(gallery: Gallery = None, fpir: Fpir = None, json: Json = False) -> None:
@@ -98,3 +100,26 @@ def export(
 
     view = View.open(Settings.load(gallery=gallery).gallery)
     show(export_table(view, "photos" if photos else "faces", file), json)
+
+
+def _search_here(
+    settings: "Settings", photos: list[str], vectors: Path | None, only: "Filter", per_identity: bool
+) -> list["QueryResult"]:
+    from index.store.audit import matched
+    from index.store.vectors import read_npy
+    from index.store.view import View
+    from schemas.results import QueryResult
+    from workers.query.opening import open_searcher
+
+    view = View.open(settings.gallery)
+    with open_searcher(view, settings) as searcher:
+        run = partial(searcher.search, k=settings.k, fpir=settings.fpir, only=only, per_identity=per_identity)
+        if vectors:
+            faces = run(read_npy(vectors, view.snapshot.recipe.dimension))
+            results = [QueryResult(query=f"{vectors.name}[{row}]", faces=[face]) for row, face in enumerate(faces)]
+        else:
+            from workers.query.probes import Probes, search_photos
+
+            results = search_photos(photos, Probes(view.snapshot.recipe, settings).of_files(photos), run)
+    audit(view.objects, "search", matched(face for result in results for face in result.faces))
+    return results

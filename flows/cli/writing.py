@@ -5,10 +5,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from flows.cli.options import DeviceFlag, Gallery, Json, Model
+from flows.cli.options import DeviceFlag, Gallery, Json, LabelsFlag, Model, QualityFlag, SourceArgument
 from flows.cli.output import show
 from schemas.errors import FacedexError
-from schemas.options import Quality
 
 
 def demo(
@@ -27,19 +26,11 @@ def demo(
 
 
 def ingest(
-    source: Annotated[str, Argument(help="A folder or s3://bucket/prefix.")],
+    source: SourceArgument,
     gallery: Gallery = None,
     model: Model = None,
-    labels: Annotated[
-        str | None,
-        Option(
-            metavar="folders|FILE.csv",
-            help="Name each photo's main face by its top folder, or by a CSV of photo and identity.",
-        ),
-    ] = None,
-    quality: Annotated[
-        Quality | None, Option(help="Which faces to reject. Default: the gallery's level, or standard.")
-    ] = None,
+    labels: LabelsFlag = None,
+    quality: QualityFlag = None,
     min_face: Annotated[
         int | None,
         Option(
@@ -47,13 +38,16 @@ def ingest(
         ),
     ] = None,
     device: DeviceFlag = None,
+    allow_deletions: Annotated[
+        bool, Option("--allow-deletions", help="Take out the photos that are gone, however many they are.")
+    ] = False,
     json: Json = False,
 ) -> None:
-    """Add the new and changed photos under a folder or an S3 prefix."""
+    """Add the new and changed photos under a folder or an S3 prefix, and take out those that are gone."""
     from flows.ingest import ingest as flow
     from flows.running import start
 
-    show(start(flow, source, gallery, model, labels, quality, min_face, device), json)
+    show(start(flow, source, gallery, model, labels, quality, min_face, device, allow_deletions or None), json)
 
 
 def import_vectors(

@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 
 from index.parallel import MapFunction
-from index.search import receipts
-from index.search.layout import Filling, Layout, fresh_layout, incremental_layout, starts_afresh
+from index.search.layout import MOST_DEAD, Filling, Layout, fresh_layout, incremental_layout, starts_afresh
 from index.search.plan import shard_size_for
 from index.search.quantizer import LEAST_SAMPLE, SAMPLE_A_LIST, Quantizer, train
 from index.search.shard import Batch, OpenShard, write_shard
 from index.search.tuning import tune
+from index.store import receipts
 from index.store.blobs import local_blob, store_blob
 from index.store.job import Job
 from index.store.parquet import vectors_of
@@ -29,29 +29,43 @@ from schemas.tables import HITS
 _RETUNE_GROWTH = 1.25
 
 
-def build_release(job: Job, run: MapFunction, full: bool = False, shard_size: int | None = None) -> ReindexSummary:
+def build_release(
+    job: Job, run: MapFunction, full: bool = False, shard_size: int | None = None, most_dead: float = MOST_DEAD
+) -> ReindexSummary:
     """Index the job's view. Faces that die meanwhile stay dead, since the release holds their serials."""
+    release, summary = make_release(job.view, job.id, run, full, shard_size, most_dead)
+    if release.shards != job.view.snapshot.release.shards:
+        # Of two builds that race, the one that covers more stands.
+        job.publish(
+            lambda head: job.derived(Change(release=release)) if head.release.covers <= release.covers else None
+        )
+        receipts.forget(job.objects, receipts.BUILDS)
+    return summary
+
+
+def make_release(
+    view: View, job: str, run: MapFunction, full: bool, shard_size: int | None, most_dead: float = MOST_DEAD
+) -> tuple[Release, ReindexSummary]:
     started = time.monotonic()
-    view, old = job.view, job.view.snapshot.release
-    steps = _Steps(view, job.id)
-    layout = _layout(steps, run, full, shard_size)
+    old = view.snapshot.release
+    shard_size = shard_size or (None if full else old.shard_size)
+    steps = _Steps(view, job)
+    layout = _layout(steps, run, full, shard_size, most_dead)
 
     training = layout.training
     if layout.lists and not training:
         (training,) = run(steps.train, [layout.lists])
     filled = list(run(steps.fill, [(filling, training) for filling in layout.fillings]))
-    shards = [*layout.kept, *(shard for shard, _ in filled if shard)]
+    shards = [shard for shard in old.shards if shard in layout.kept] + [shard for shard, _ in filled if shard]
 
     tuning = old.tuning if layout.training else None
     if training and (not tuning or sum(shard.faces for shard in shards) > _RETUNE_GROWTH * tuning.faces):
         tuning = tune(view, training, shards, run)
 
-    release = Release(covers=view.snapshot.next_serial, shards=tuple(shards), training=training, tuning=tuning)
-    if layout.fillings or len(shards) != len(old.shards):
-        # Of two builds that race, the one that covers more stands.
-        job.publish(lambda head: Change(release=release) if head.release.covers <= release.covers else None)
-        receipts.forget_all(job.objects)
-    return ReindexSummary(
+    release = Release(
+        covers=view.snapshot.next_serial, shards=tuple(shards), training=training, tuning=tuning, shard_size=shard_size
+    )
+    return release, ReindexSummary(
         faces=view.snapshot.faces,
         shards=len(shards),
         shards_built=sum(1 for shard, reused in filled if shard and not reused),
@@ -65,14 +79,14 @@ def build_release(job: Job, run: MapFunction, full: bool = False, shard_size: in
     )
 
 
-def _layout(steps: "_Steps", run: MapFunction, full: bool, shard_size: int | None) -> Layout:
+def _layout(steps: "_Steps", run: MapFunction, full: bool, shard_size: int | None, most_dead: float) -> Layout:
     view, old = steps.view, steps.view.snapshot.release
     size = shard_size or shard_size_for(view.snapshot.faces)
     if full or any(shard.faces > size for shard in old.shards):
         return fresh_layout(view, size)
     if old.training and not starts_afresh(view):
         live = list(run(steps.count_live, old.shards)) if len(view.dead) else [shard.faces for shard in old.shards]
-        return incremental_layout(view, old.training, size, live)
+        return incremental_layout(view, old.training, size, live, most_dead)
     if not old.training and old.faces == view.snapshot.faces and not view.stretches(old.covers):
         return Layout(0, None, list(old.shards), [])
     return fresh_layout(view, size)
@@ -98,8 +112,8 @@ class _Steps:
             return Training(file=blob, lists=lists, faces=self.view.snapshot.faces, imbalance=spread)
 
         self.view.require_lease(self.job)
-        inputs = f"{lists} lists to follow {self.view.snapshot.release.training}"
-        return receipts.once(self.view.objects, self.job, Training, inputs, make)[0]
+        inputs = f"{lists} lists of {self.view.snapshot.fingerprint} to follow {self.view.snapshot.release.training}"
+        return receipts.once(self.view.objects, self.job, Training, receipts.BUILDS + inputs, make)[0]
 
     def fill(self, task: tuple[Filling, Training | None]) -> tuple[Shard | None, bool]:
         filling, training = task
@@ -111,7 +125,9 @@ class _Steps:
             return write_shard(objects, self.job, self._batches(filling), quantizer, scratch)
 
         self.view.require_lease(self.job)
-        return receipts.once(objects, self.job, Shard, f"{filling} under {training and training.file.sha256}", make)
+        return receipts.once(
+            objects, self.job, Shard, f"{receipts.BUILDS}{filling} under {training and training.file.sha256}", make
+        )
 
     def count_live(self, shard: Shard) -> int:
         return int(self._open(shard).live(self.view.dead).sum())

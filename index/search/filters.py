@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from schemas.arrays import Mask
+from schemas.results import Copy, Hit
 
 
 @dataclass(frozen=True)
@@ -23,8 +24,19 @@ class Filter:
         if self.identities:
             passed &= pc.is_in(faces["identity"], pa.array(self.identities)).to_numpy()
         if self.prefix:
-            passed &= pc.starts_with(faces["photo"], self.prefix).to_numpy()
+            under = np.array(pc.starts_with(faces["photo"], self.prefix).to_numpy())
+            copies = pc.struct_field(pc.list_flatten(faces["copies"]), "photo")
+            under[pc.list_parent_indices(faces["copies"]).filter(pc.starts_with(copies, self.prefix)).to_numpy()] = True
+            passed &= under
         return passed
+
+    def shown(self, hit: Hit) -> Hit:
+        """A face that passed only for one of its copies changes places with that copy."""
+        if hit.photo.startswith(self.prefix) or not hit.copies:
+            return hit
+        inside = next(copy for copy in hit.copies if copy.photo.startswith(self.prefix))
+        others = [Copy(face_id=hit.face_id, photo=hit.photo, box=hit.box), *(c for c in hit.copies if c is not inside)]
+        return hit.model_copy(update={**dict(inside), "copies": others})
 
 
 EVERYTHING = Filter()

@@ -9,7 +9,7 @@ from schemas.log import Shard, Training
 
 _RETRAIN_GROWTH = 4
 _RETRAIN_IMBALANCE = 1.5  # times that of the training sample
-_MOST_DEAD = 0.2  # share of a shard's rows
+MOST_DEAD = 0.2  # share of the rows of a shard or a file, above which it is rewritten
 _MERGE_RATIO = 2  # an old shard joins the new faces if it is at most this many times their size
 
 
@@ -46,7 +46,7 @@ def fresh_layout(view: View, shard_size: int) -> Layout:
     return Layout(lists_for(view.snapshot.faces, shard_size), None, [], _split(view.stretches(), shard_size))
 
 
-def incremental_layout(view: View, training: Training, shard_size: int, live: list[int]) -> Layout:
+def incremental_layout(view: View, training: Training, shard_size: int, live: list[int], most_dead: float) -> Layout:
     """`live` counts each present shard's live faces."""
     release = view.snapshot.release
     fillings = _split(view.stretches(release.covers), shard_size)
@@ -55,7 +55,7 @@ def incremental_layout(view: View, training: Training, shard_size: int, live: li
         room = fillings and faces + fillings[-1].rows <= shard_size
         if room and faces <= _MERGE_RATIO * fillings[-1].rows:
             fillings[-1] = Filling(fillings[-1].stretches, (*fillings[-1].shards, shard))
-        elif faces < (1 - _MOST_DEAD) * shard.faces:
+        elif faces < (1 - most_dead) * shard.faces:
             fillings.insert(0, Filling(shards=(shard,)))
         else:
             kept.append(shard)

@@ -16,6 +16,7 @@ from schemas.arrays import Floats, Ints
 SAMPLE_A_LIST = 32
 LEAST_SAMPLE = 20_000
 _VARIANCE_KEPT = 0.9
+_LEAST_CODED = 128  # dimensions; fewer save nothing, and lose faces that are unlike most of the gallery
 _ROUNDS = 4  # of k-means; faces form no tight clusters, so more gain nothing
 
 
@@ -100,6 +101,7 @@ def _principal_axes(centred: Floats, random: np.random.Generator) -> Floats:
     """The few axes that hold most of the variance, turned so that each sub-quantizer gets an equal share."""
     variances, directions = np.linalg.eigh((centred.T @ centred).astype(np.float64))
     needed = np.searchsorted(np.cumsum(variances[::-1]), _VARIANCE_KEPT * variances.sum()) + 1
+    needed = max(needed, min(len(variances), _LEAST_CODED))
     coded = next((size for size in CODED_DIMENSIONS if size >= needed), CODED_DIMENSIONS[-1])
     strongest = directions[:, ::-1][:, :coded]
     rotation, _ = np.linalg.qr(random.standard_normal((coded, coded)))

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from schemas.arrays import Floats, Ints
+from schemas.tables import HITS
 
 
 class Ranking(NamedTuple):
@@ -49,6 +50,19 @@ class Neighbours:
 
     ranking: Ranking
     faces: pa.Table
+
+    @classmethod
+    def among(cls, ranking: Ranking, batches: Sequence[pa.RecordBatch]) -> Self:
+        """For a ranking whose rows count through `batches`. Keeps only the faces that it names."""
+        rows, at = np.unique(ranking.rows, return_inverse=True)
+        at = at.reshape(ranking.rows.shape) - (rows[0] < 0)
+        firsts = np.cumsum([0, *map(len, batches)])
+        bounds = np.searchsorted(rows, firsts)
+        parts = [
+            batches[b].take(rows[bounds[b] : bounds[b + 1]] - firsts[b])
+            for b in np.flatnonzero(np.diff(bounds)).tolist()
+        ]
+        return cls(Ranking(ranking.scores, at), pa.Table.from_batches(parts, HITS))
 
     @classmethod
     def merged(cls, parts: Sequence[Self], k: int) -> Self:

@@ -1,68 +1,72 @@
 """Searching a snapshot: the release's shards and the tail, less what is dead."""
 
+import copy
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, Self
 
 import numpy as np
-import pyarrow as pa
 
 from index.search.filters import EVERYTHING, Filter
-from index.search.ranking import Neighbours, Ranking, exact
-from index.search.shard_set import ShardSet
+from index.search.ranking import Neighbours, Ranking
+from index.search.shard_set import NO_SERIALS, ShardSet
+from index.search.tail import Tail, faces_since
 from index.search.thresholds import threshold_for
-from index.store.parquet import vectors_of
 from index.store.view import View
-from schemas.arrays import Floats
+from schemas.arrays import Floats, Ints
 from schemas.results import FaceResult, Hit
-from schemas.tables import HITS
+
+_FIRST_MATCHES = 64
 
 
-class Part(Protocol):
-    """Some of a gallery's faces, here or on other machines."""
+class Shards(Protocol):
+    """A release's shards, here or on other machines."""
 
-    def search(self, queries: Floats, k: int, only: Filter) -> Neighbours: ...
-
-
-class Tail:
-    """The faces that are newer than the release, searched exactly."""
-
-    def __init__(self, view: View) -> None:
-        self._blocks: list[Floats] = []
-        faces = [HITS.empty_table()]
-        for rows in view.searchable(view.stretches(view.snapshot.release.covers), [*HITS.names, "embedding"]):
-            faces.append(rows.select(HITS.names))
-            self._blocks.append(vectors_of(rows, view.snapshot.recipe.dimension))
-        self._faces = pa.concat_tables(faces).combine_chunks()
-        self._firsts = np.cumsum([0, *map(len, self._blocks)])
-
-    def __len__(self) -> int:
-        return len(self._faces)
-
-    def search(self, queries: Floats, k: int, only: Filter) -> Neighbours:
-        blocks = [
-            (vectors, np.arange(first, first + len(vectors)))
-            for vectors, first in zip(self._blocks, self._firsts, strict=False)
-        ]
-        if (allowed := only.mask(self._faces)) is not None:
-            blocks = [(vectors[allowed[rows]], rows[allowed[rows]]) for vectors, rows in blocks]
-        return Neighbours(exact(queries, blocks, k), self._faces)
+    def search(self, queries: Floats, k: int, only: Filter, died: Ints) -> Neighbours: ...
 
 
 class Searcher:
-    def __init__(self, view: View, cache: Path, shards: Part | None = None) -> None:
+    """Never changes, so it is safe to use from several threads."""
+
+    def __init__(self, view: View, cache: Path, shards: Shards | None = None) -> None:
         """`shards` searches the release's shards if they are not to be loaded into this process."""
-        self.snapshot = view.snapshot
-        self._parts: list[Part] = []
-        if self.snapshot.release.shards:
-            self._parts.append(shards or ShardSet(view, self.snapshot.release.shards, cache))
-        tail = Tail(view)
-        if len(tail) or not self._parts:
-            self._parts.append(tail)
+        self.view, self.snapshot = view, view.snapshot
+        self.release = release = view.snapshot.release
+        self.tail = Tail(faces_since(view, release.covers))
+        self._shards = shards or (ShardSet(view, release.shards, cache) if release.shards else None)
+        self._died = NO_SERIALS
+        self.is_remote = shards is not None
+
+    def after(self, view: View, died: Ints) -> Self:
+        """A searcher of a later snapshot, over the same shards. `died` has the serials that died in between."""
+        later = copy.copy(self)
+        later._died = np.union1d(self._died, died)
+        if view.snapshot.fingerprint == self.snapshot.fingerprint:
+            later.view, later.snapshot = view, view.snapshot
+            news = View(view.objects, view.snapshot)
+            news.dead = died  # no other death can concern a row this new
+            later.tail = self.tail.after(faces_since(news, self.snapshot.next_serial), died)
+        else:  # it cannot take another model's faces, but must still lose its own
+            later.tail = self.tail.after([], died)
+        return later
 
     def nearest(self, queries: Floats, k: int, only: Filter = EVERYTHING) -> Neighbours:
         """`queries` are unit vectors of the gallery's dimension."""
         queries = np.ascontiguousarray(queries, np.float32)
-        return Neighbours.merged([part.search(queries, k, only) for part in self._parts], k)
+        parts = [self._shards.search(queries, k, only, self._died)] if self._shards else []
+        if len(self.tail) or not parts:
+            parts.append(self.tail.search(queries, k, only))
+        return Neighbours.merged(parts, k)
+
+    def matches(self, queries: Floats, fpir: float) -> list[Hit]:
+        """Every face that any of the queries matches, best first."""
+        hits: dict[str, Hit] = {}
+        k = _FIRST_MATCHES
+        while len(queries):
+            results = self.search(queries, k, fpir)
+            for hit in sorted((hit for each in results for hit in each.hits if hit.match), key=lambda hit: hit.score):
+                hits[hit.face_id] = hit
+            queries, k = queries[[len(each.hits) == k and each.hits[-1].match for each in results]], 8 * k
+        return sorted(hits.values(), key=lambda hit: -hit.score)
 
     def search(
         self, queries: Floats, k: int, fpir: float, only: Filter = EVERYTHING, per_identity: bool = False
@@ -74,6 +78,8 @@ class Searcher:
             hits = [self._people(query, k, only, threshold.threshold) for query in queries]
         else:
             hits = _hits(self.nearest(queries, k, only), threshold.threshold)
+        if only.prefix:
+            hits = [[only.shown(hit) for hit in its_hits] for its_hits in hits]
         fields = threshold.model_dump()
         return [FaceResult(hits=its_hits, **fields) for its_hits in hits]
 
@@ -95,7 +101,7 @@ class Searcher:
 
 def _hits(found: Neighbours, threshold: float) -> list[list[Hit]]:
     scores, rows = found.ranking
-    faces = iter(found.faces.take(rows[rows >= 0]).select(["face_id", "photo", "identity", "box"]).to_pylist())
+    faces = iter(found.faces.take(rows[rows >= 0]).drop_columns("serial").to_pylist())
     lines = np.clip(scores.astype(float), -1, 1).round(6).tolist()
     return [
         [Hit(**next(faces), score=score, match=score >= threshold) for score in line[:count]]

@@ -7,7 +7,6 @@ row's serial and float16 vector, for exact scores. `rows` is an Arrow file with 
 import mmap
 import tempfile
 from collections.abc import Iterable, Iterator
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -83,9 +82,17 @@ class OpenShard:
             self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         self._records = np.frombuffer(self._map, _record(dimension))
         self._on_gpu: Any = None
+        self._decoded: tuple[Ints | None, list[tuple[Floats, Ints]]] = None, []
         try:
             rows = pa.memory_map(str(local_blob(objects, shard.rows, cache)))
             self.faces: pa.Table = pa.ipc.open_file(rows).read_all()
+            if "copies" not in self.faces.column_names:  # TEMP
+                self.faces = pa.Table.from_batches(
+                    [
+                        b.append_column(HITS.field("copies"), pa.nulls(len(b), HITS.field("copies").type))
+                        for b in self.faces.to_batches()
+                    ]
+                )
             self.codes: Any = shard.codes and faiss.read_index(
                 str(local_blob(objects, shard.codes, cache)), faiss.IO_FLAG_MMAP_IFC
             )
@@ -133,14 +140,14 @@ class OpenShard:
         return rows if allowed is None else np.where(allowed[rows], rows, -1)
 
     def search_exactly(self, queries: Floats, k: int, dead: Ints, allowed: Mask | None = None) -> Ranking:
-        wanted = self.live(dead) if allowed is None else self.live(dead) & allowed
-        if self.codes is None and wanted.all():
-            return exact(queries, self._decoded, k)
-        return exact(queries, self.blocks(np.flatnonzero(wanted)), k)
-
-    @cached_property
-    def _decoded(self) -> list[tuple[Floats, Ints]]:
-        return list(self.blocks(np.arange(self.size)))
+        if self.codes is not None or allowed is not None:
+            wanted = self.live(dead) if allowed is None else self.live(dead) & allowed
+            return exact(queries, self.blocks(np.flatnonzero(wanted)), k)
+        decoded_for, blocks = self._decoded
+        if decoded_for is not dead:
+            blocks = list(self.blocks(np.flatnonzero(self.live(dead))))
+            self._decoded = dead, blocks
+        return exact(queries, blocks, k)
 
 
 def scan(index: Any, projected: Floats, lists: Lists, count: int, lists_a_call: int | None = None) -> Ranking:

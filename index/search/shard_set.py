@@ -5,7 +5,6 @@ from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 
 from index.search import gpu
 from index.search.filters import Filter
@@ -16,18 +15,24 @@ from index.store.blobs import local_blob
 from index.store.view import View
 from schemas.arrays import Floats, Ints, Mask
 from schemas.log import Shard
-from schemas.tables import HITS
 
 _EXACT_ROWS = 20_000  # a filter that leaves no more than this of a shard is cheaper to search exactly
 _MOST_CANDIDATES = 1 << 15
 _HELD_VALUES = 1 << 23  # list scores or candidates, over the queries that are searched together
+_LEAST_PROBES = 16
+
+NO_SERIALS: Ints = np.empty(0, np.int64)
 
 
 class ShardSet:
-    def __init__(self, view: View, shards: Sequence[Shard], cache: Path) -> None:
+    def __init__(self, view: View, shards: Sequence[Shard], cache: Path, effort: float = 1) -> None:
+        """`effort` scales the number of lists that are scanned."""
         release = view.snapshot.release
-        self._dead = view.dead
+        self._dead_at_first = view.dead
+        self._last_dead = 0, view.dead
         self._tuning = release.tuning
+        probes = release.tuning.probes if release.tuning else 0
+        self._probes = max(min(probes, _LEAST_PROBES), round(effort * probes))
         self._quantizer = release.training and Quantizer.load(local_blob(view.objects, release.training.file, cache))
         self._shards = [OpenShard(view.objects, shard, view.snapshot.recipe.dimension, cache) for shard in shards]
         if self._quantizer and gpu.available():
@@ -35,30 +40,37 @@ class ShardSet:
                 shard.move_to_gpu(self._quantizer)
         self._firsts = np.cumsum([0, *(shard.size for shard in self._shards)])
         self._faces = [batch for shard in self._shards for batch in shard.faces.to_batches()]
-        self._face_firsts = np.cumsum([0, *map(len, self._faces)])
         self._masks = lru_cache(maxsize=8)(lambda only: [only.mask(shard.faces) for shard in self._shards])
 
-    def search(self, queries: Floats, k: int, only: Filter) -> Neighbours:
+    def search(self, queries: Floats, k: int, only: Filter, died: Ints = NO_SERIALS) -> Neighbours:
+        """`died` has the serials that died after the shards were opened, so a longer one holds a shorter."""
+        count, dead = self._last_dead
+        if count != len(died):
+            dead = np.union1d(self._dead_at_first, died)
+            self._last_dead = len(died), dead
         widest = max(len(self._quantizer.centroids) if self._quantizer else 0, 4 * k)
         step = max(1, _HELD_VALUES // widest)
-        parts = [self._ranked(queries[at : at + step], k, only) for at in range(0, len(queries), step)]
-        return self._with_faces(Ranking(*map(np.vstack, zip(*parts, strict=True))))
+        parts = [self._ranked(queries[at : at + step], k, only, dead) for at in range(0, len(queries), step)]
+        return Neighbours.among(Ranking(*map(np.vstack, zip(*parts, strict=True))), self._faces)
 
-    def _ranked(self, queries: Floats, k: int, only: Filter) -> Ranking:
+    def _ranked(self, queries: Floats, k: int, only: Filter, dead: Ints) -> Ranking:
         pairs = list(zip(self._shards, self._masks(only), strict=True))
         if not (self._quantizer and self._tuning):
-            rankings = [shard.search_exactly(queries, k, self._dead, allowed) for shard, allowed in pairs]
+            rankings = [shard.search_exactly(queries, k, dead, allowed) for shard, allowed in pairs]
         else:
             projected = self._quantizer.project(queries)
-            lists = self._quantizer.probe(projected, self._tuning.probes)
+            lists = self._quantizer.probe(projected, self._probes)
             count = max(self._tuning.candidates, 2 * k)
-            rankings = [self._in_shard(shard, allowed, queries, projected, lists, count, k) for shard, allowed in pairs]
+            rankings = [
+                self._in_shard(shard, allowed, dead, queries, projected, lists, count, k) for shard, allowed in pairs
+            ]
         return merged(rankings, self._firsts, k)
 
     def _in_shard(
         self,
         shard: OpenShard,
         allowed: Mask | None,
+        dead: Ints,
         queries: Floats,
         projected: Floats,
         lists: Lists,
@@ -72,24 +84,14 @@ class ShardSet:
         narrow = allowed is not None and allowed.sum() <= _EXACT_ROWS
         while len(short) and not narrow and fetched <= min(_MOST_CANDIDATES, _HELD_VALUES * 4 // len(short)):
             found = shard.candidates(projected[short], (lists[0][short], lists[1][short]), fetched)
-            found = shard.without(found, self._dead, allowed)
+            found = shard.without(found, dead, allowed)
             enough = (found >= 0).sum(axis=1) >= max(k, count // 2)
             found, done = _packed(found[enough], count), short[enough]
             scores[done], rows[done] = shard.rescored(queries[done], found, k)
             short, fetched = short[~enough], fetched * 8
         if len(short):
-            scores[short], rows[short] = shard.search_exactly(queries[short], k, self._dead, allowed)
+            scores[short], rows[short] = shard.search_exactly(queries[short], k, dead, allowed)
         return Ranking(scores, rows)
-
-    def _with_faces(self, ranking: Ranking) -> Neighbours:
-        rows, at = np.unique(ranking.rows, return_inverse=True)
-        at = at.reshape(ranking.rows.shape) - (rows[0] < 0)
-        bounds = np.searchsorted(rows, self._face_firsts)
-        parts = [
-            self._faces[batch].take(rows[bounds[batch] : bounds[batch + 1]] - self._face_firsts[batch])
-            for batch in np.flatnonzero(np.diff(bounds))
-        ]
-        return Neighbours(Ranking(ranking.scores, at), pa.Table.from_batches(parts, HITS))
 
 
 def _packed(rows: Ints, count: int) -> Ints:

@@ -2,8 +2,10 @@
 
 import hashlib
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 
+from index.store.keys import content_hash
 from index.store.objects import Objects
 from schemas.errors import GalleryError, MissingObjectError, StorageError
 from schemas.log import Blob
@@ -19,12 +21,24 @@ def local_blob(objects: Objects, blob: Blob, cache: Path) -> Path:
     """The file's path: in the gallery if that is a folder, and otherwise in the cache, fetched and verified."""
     path = objects.local_path(blob.name)
     if path is None:
-        path = cache / "shards" / blob.sha256
+        path = _cached(objects, cache) / blob.sha256
         if not _has_size(path, blob):
             _fetch(objects, blob, path)
     if not _has_size(path, blob):
         raise _damaged(objects, blob)
     return path
+
+
+def prune_cache(objects: Objects, wanted: Iterable[Blob], cache: Path) -> None:
+    """Drop this machine's copies of all other files of the gallery: they may hold faces that were erased since."""
+    digests = {blob.sha256 for blob in wanted}
+    for path in _cached(objects, cache).glob("*"):
+        if path.stem not in digests:
+            path.unlink(missing_ok=True)
+
+
+def _cached(objects: Objects, cache: Path) -> Path:
+    return cache / "shards" / content_hash(objects.uri.encode())
 
 
 def _fetch(objects: Objects, blob: Blob, path: Path) -> None:

@@ -2,12 +2,13 @@
 
 import io
 import os
+import threading
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import boto3
 import pyarrow as pa
@@ -15,6 +16,7 @@ from boto3.exceptions import Boto3Error
 from botocore import exceptions as boto
 from botocore.config import Config
 
+from index.store.bucket_listing import list_objects
 from index.store.objects import Entry
 from schemas.errors import (
     ArchivedError,
@@ -56,6 +58,8 @@ _ERRORS_BY_CODE: dict[str, type[StorageError]] = {
     "InvalidObjectState": ArchivedError,
 }
 
+_making_client = threading.Lock()
+
 
 class Bucket:
     def __init__(self, uri: str) -> None:
@@ -68,11 +72,18 @@ class Bucket:
 
     @property
     def _client(self) -> "S3Client":
-        return _client_for(tuple(item for item in os.environ.items() if item[0].startswith("AWS_")))
+        client: S3Client = aws_client("s3")
+        return client
 
     def get(self, key: str) -> bytes:
         with self._request(key, "read") as full_key:
             return self._client.get_object(Bucket=self.name, Key=full_key)["Body"].read()
+
+    def stat(self, key: str) -> Entry | None:
+        with suppress(MissingObjectError), self._request(key, "read") as full_key:
+            found = self._client.head_object(Bucket=self.name, Key=full_key)
+            return Entry(key, found["ContentLength"], found["ETag"].strip('"'))
+        return None
 
     def open(self, key: str, size: int) -> pa.NativeFile:
         if size <= _FETCHED_WHOLE:
@@ -115,11 +126,32 @@ class Bucket:
 
     def entries(self, prefix: str = "") -> Iterator[Entry]:
         with self._request(prefix, "list") as full_prefix:
-            pages = self._client.get_paginator("list_objects_v2")
-            for page in pages.paginate(Bucket=self.name, Prefix=full_prefix):
-                for item in page.get("Contents", []):
-                    if not item["Key"].endswith("/"):  # consoles show these as folders
-                        yield Entry(item["Key"][len(self.prefix) :], item["Size"], item["ETag"].strip('"'))
+            for item in list_objects(self._client, self.name, full_prefix):
+                if not item["Key"].endswith("/"):  # consoles show these as folders
+                    yield Entry(item["Key"][len(self.prefix) :], item["Size"], item["ETag"].strip('"'))
+
+    def drop_history(self, prefix: str, in_use: Callable[[], tuple[str, ...]]) -> None:
+        with self._request(prefix, "purge") as full_prefix:
+            client, bucket = self._client, self.name
+            listed = client.get_paginator("list_multipart_uploads").paginate(Bucket=bucket, Prefix=full_prefix)
+            uploads = [upload for page in listed for upload in page.get("Uploads", [])]
+            spared = in_use() if uploads else ()
+            for upload in uploads:
+                if not upload["Key"][len(self.prefix) :].startswith(spared):
+                    client.abort_multipart_upload(Bucket=bucket, Key=upload["Key"], UploadId=upload["UploadId"])
+            if not client.get_bucket_versioning(Bucket=bucket).get("Status"):
+                return
+            pages = list(client.get_paginator("list_object_versions").paginate(Bucket=bucket, Prefix=full_prefix))
+            olds = [
+                (old["Key"], old["VersionId"])
+                for page in pages
+                for old in page.get("Versions", [])
+                if not old["IsLatest"]
+            ]
+            # Delete markers go last, or the version under one would come back.
+            olds += [(old["Key"], old["VersionId"]) for page in pages for old in page.get("DeleteMarkers", [])]
+            for key, version in olds:
+                client.delete_object(Bucket=bucket, Key=key, VersionId=version)
 
     def _put_if_absent(self, key: str, data: bytes) -> bool:
         with self._request(key, "write") as full_key:
@@ -146,22 +178,33 @@ class Bucket:
     @contextmanager
     def _request(self, key: str, action: str) -> Iterator[str]:
         """The key within the bucket, with boto3's errors turned into ours."""
-        try:
+        with aws_errors(f"Cannot {action} {self.uri}/{key}"):
             yield self.prefix + key
-        except (boto.ClientError, boto.BotoCoreError, Boto3Error) as error:
-            raise _translated(error, f"Cannot {action} {self.uri}/{key}") from None
 
 
-@lru_cache(maxsize=1)
-def _client_for(environment: tuple[tuple[str, str], ...]) -> "S3Client":
+@contextmanager
+def aws_errors(attempt: str) -> Iterator[None]:
+    try:
+        yield
+    except (boto.ClientError, boto.BotoCoreError, Boto3Error) as error:
+        raise _translated(error, attempt) from None
+
+
+def aws_client(service: str) -> Any:
+    with _making_client:
+        return _client_for(service, tuple(item for item in os.environ.items() if item[0].startswith("AWS_")))
+
+
+@lru_cache(maxsize=2)
+def _client_for(service: str, environment: tuple[tuple[str, str], ...]) -> Any:
     """One client, and so one connection pool, for as long as the AWS settings stay the same."""
     config = Config(
-        retries={"mode": "standard"},
+        retries={"mode": "standard", "total_max_attempts": 5},
         connect_timeout=10,
         max_pool_connections=32,
         request_checksum_calculation="when_required",
     )
-    return boto3.Session().client("s3", config=config)
+    return boto3.Session().client(service, config=config)  # type: ignore[call-overload]
 
 
 def _translated(error: Exception, attempt: str) -> FacedexError:

@@ -4,8 +4,9 @@ import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from stat import S_ISREG
 
 import pyarrow as pa
 
@@ -21,6 +22,12 @@ class Folder:
     def get(self, key: str) -> bytes:
         with self._path(key, "read") as path:
             return path.read_bytes()
+
+    def stat(self, key: str) -> Entry | None:
+        with suppress(MissingObjectError), self._path(key, "read") as path:
+            found = path.stat()
+            return entry_of(key, found) if S_ISREG(found.st_mode) else None
+        return None
 
     def open(self, key: str, size: int) -> pa.NativeFile:
         with self._path(key, "read") as path:
@@ -58,6 +65,9 @@ class Folder:
     def delete(self, key: str) -> None:
         with self._path(key, "delete") as path:
             path.unlink(missing_ok=True)
+        for parent in Path(key).parents[:-2]:  # a top folder stays, since others may be about to write there
+            with suppress(OSError):  # unless it is empty
+                (self.root / parent).rmdir()
 
     def entries(self, prefix: str = "") -> Iterator[Entry]:
         for folder, _, names in os.walk(self.root / prefix):
@@ -67,6 +77,9 @@ class Folder:
                     yield entry_of(path.relative_to(self.root).as_posix(), path.stat())
                 except FileNotFoundError:
                     continue  # deleted or renamed since the folder was read
+
+    def drop_history(self, prefix: str, in_use: Callable[[], tuple[str, ...]]) -> None:
+        """A folder keeps none."""
 
     def _write(self, key: str, fill: Callable[[Path], object], publish: Callable[[Path, Path], None]) -> None:
         with self._path(key, "write") as path:

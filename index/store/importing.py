@@ -2,89 +2,94 @@
 
 import time
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
+from index.store.aliases import renamer
+from index.store.draft import Draft
 from index.store.job import Job
 from index.store.keys import face_id, keys_of
-from index.store.parquet import vectors_of
-from index.store.segments import Edit, write_segment
-from index.store.view import View, kept
+from index.store.markers import barred_vectors
+from index.store.parquet import kept, vectors_of
+from index.store.records import rows_of
+from index.store.segments import Edit
+from index.store.view import View
+from schemas.log import TableName
 from schemas.options import PhotoStatus
 from schemas.tables import FACES, PHOTOS, table_of
 
 
-def import_rows(job: Job, rows: pa.Table) -> tuple[int, int]:
-    """Commit one part of a VectorFile. Returns how many faces were added, and how many only relabelled."""
-    while True:
-        job.refresh()
-        edit = _edit(job.view, rows)
-        if not len(edit.faces) or all(job.commit([write_segment(job.objects, job.id, edit)])):
-            return len(edit.faces) - len(edit.old_faces), len(edit.old_faces)
+def import_rows(job: Job, rows: pa.Table) -> Counter[str]:
+    """Commit one part of a VectorFile. Counts the faces that were `added`, `relabelled` and once `erased`."""
+    return job.apply(lambda view: _edit(view, rows))
 
 
-def _edit(view: View, rows: pa.Table) -> Edit:
-    photos, identities = rows["photo"].to_pylist(), rows["identity"].to_pylist()
-    keys = keys_of(photos)
-    old_photos = view.lookup("photos", keys)
-    stored = view.lookup("faces", old_photos["key"].to_numpy())
-    stored = kept(stored, stored["rejected"].is_null().to_numpy())
-    known = dict(zip(_ids(view, stored, stored["key"].to_numpy()), range(len(stored)), strict=True))
-    stored_identities = stored["identity"].to_pylist()
-
-    ids = _ids(view, rows, keys)
-    latest = {id_: row for row, id_ in enumerate(ids)}  # of rows that repeat, the last one counts
-    new = [row for id_, row in latest.items() if id_ not in known]
-    renamed = {
-        known[id_]: identities[row]
-        for id_, row in latest.items()
-        if id_ in known and identities[row] not in (None, stored_identities[known[id_]])
+def _edit(view: View, rows: pa.Table) -> tuple[Edit, Counter[str]]:
+    photos = rows["photo"].to_pylist()
+    keys, vectors = keys_of(photos), vectors_of(rows, view.snapshot.recipe.dimension)
+    ids = list(map(face_id, photos, keys.tolist(), map(np.ndarray.tobytes, vectors)))
+    columns = {
+        **dict(zip(rows.column_names, rows.columns, strict=True)),
+        "key": keys,
+        "face_id": ids,
+        "identity": list(map(renamer(view), rows["identity"].to_pylist())),
+        "enrolled": np.full(len(rows), int(time.time() * 1000)),
     }
+    faces = table_of(FACES, columns)
+    barred, contents = barred_vectors(view, vectors)
+    wanted = np.zeros(len(rows), bool)
+    wanted[list(dict(zip(ids, range(len(ids)), strict=True)).values())] = True  # of rows that repeat, the last counts
+    wanted &= ~barred
 
-    now = np.full(len(rows), int(time.time() * 1000))
-    faces = table_of(
-        FACES, {**dict(zip(rows.column_names, rows.columns, strict=True)), "key": keys, "face_id": ids, "enrolled": now}
-    )
-    old_faces = stored.take(np.array(list(renamed), np.int64))
-    relabelled = old_faces.set_column(
-        FACES.get_field_index("identity"), "identity", pa.array(renamed.values(), pa.string())
-    )
+    stored = set(view.lookup("photos", keys, ["photo"])["photo"].to_pylist())
+    known = np.array([photo in stored for photo in photos], bool)
+    fresh = kept(faces, wanted & ~known)
+    counts = Counter(added=len(fresh), erased=int(barred.sum()))
+    edit = _joined_to_stored(view, faces.filter(wanted & known), counts)
+    new: dict[TableName, pa.Table] = {"photos": _photos_of(fresh), "faces": fresh}
+    added = {name: pa.concat_tables([table, edit.added.get(name, table[:0])]) for name, table in new.items()}
+    return replace(edit, added=added, contents=contents), counts
 
-    added = Counter(photos[row] for row in new)
-    old_photos = kept(old_photos, np.array([photo in added for photo in old_photos["photo"].to_pylist()], bool))
-    grown = [
-        {
-            **row,
-            "status": PhotoStatus.OK,
-            "error": None,
-            "failure": None,
-            "faces": row["faces"] + added.pop(row["photo"]),
-        }
-        for row in old_photos.to_pylist()
+
+def _photos_of(faces: pa.Table) -> pa.Table:
+    photos = faces["photo"].to_pylist()
+    counts = Counter(photos)
+    some = faces.select(["key", "photo", "identity"]).take(
+        np.fromiter({p: row for row, p in enumerate(photos)}.values(), np.int64)
+    )
+    columns = {
+        "key": some["key"],
+        "photo": some["photo"],
+        "status": pa.repeat(str(PhotoStatus.OK), len(some)),
+        "faces": list(counts.values()),
+    }
+    # Should the photo itself be ingested later, a lone face keeps its identity.
+    labels = [
+        name if count == 1 else None for name, count in zip(some["identity"].to_pylist(), counts.values(), strict=True)
     ]
-    firsts = list({photos[row]: row for row in new if photos[row] in added}.values())
-    fresh = table_of(
-        PHOTOS,
-        {
-            "key": keys[firsts],
-            "photo": list(added),
-            "status": pa.repeat(str(PhotoStatus.OK), len(added)),
-            "faces": list(added.values()),
-            # Should the photo itself be ingested later, a lone face keeps its identity.
-            "label": [
-                identities[row] if count == 1 else None for row, count in zip(firsts, added.values(), strict=True)
-            ],
-        },
-    )
-    return Edit(
-        photos=pa.concat_tables([fresh, pa.Table.from_pylist(grown, PHOTOS)]),
-        faces=pa.concat_tables([faces if len(new) == len(faces) else faces.take(np.array(new, np.int64)), relabelled]),
-        old_photos=old_photos,
-        old_faces=old_faces,
-    )
+    return table_of(PHOTOS, {**columns, "label": labels})
 
 
-def _ids(view: View, rows: pa.Table, keys: np.ndarray) -> list[str]:
-    vectors = vectors_of(rows, view.snapshot.recipe.dimension)
-    return list(map(face_id, rows["photo"].to_pylist(), keys.tolist(), map(np.ndarray.tobytes, vectors)))
+def _joined_to_stored(view: View, faces: pa.Table, counts: Counter[str]) -> Edit:
+    """For faces of photos that the gallery has already."""
+    draft = Draft(view)
+    records = {each.photo: each for each in draft.records(faces["key"].to_numpy()) if not each.deleted}
+    stored = {
+        (photo, face["embedding"].tobytes()): face
+        for photo, record in records.items()
+        for face in record.faces
+        if face["embedding"] is not None
+    }
+    for face in rows_of(faces, view.snapshot.recipe.dimension):
+        record = records[face["photo"]]
+        old = stored.get((record.photo, face["embedding"].tobytes()))
+        if old is None:
+            record.faces.append(face)
+            record.row.update(status=PhotoStatus.OK, error=None, failure=None)
+            counts["added"] += 1
+        elif face["identity"] not in (None, old["identity"]):
+            record.name(old, face["identity"])
+            counts["relabelled"] += 1
+    return draft.edit()

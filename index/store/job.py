@@ -1,26 +1,24 @@
 """A job: one writer's lease, its view of the gallery, and its commits."""
 
-import threading
-import time
 import uuid
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import Self
+from typing import Self, TypeVar
 
 import numpy as np
 
 from index.store.keys import among
-from index.store.log import Log, lease_key
+from index.store.leases import HeldLease
+from index.store.log import Log
 from index.store.objects import Objects
 from index.store.parquet import ints, read_file
-from index.store.segments import Segment
+from index.store.segments import Edit, Segment, write_segment
 from index.store.view import View
 from schemas.arrays import Ints
-from schemas.errors import FacedexError, GalleryError
-from schemas.log import Change, Lease, Snapshot, TableFile
+from schemas.errors import GalleryError
+from schemas.log import Change, Snapshot, TableFile
 
-LEASE_SECONDS = 600
+Outcome = TypeVar("Outcome")
 
 
 class Job:
@@ -32,33 +30,32 @@ class Job:
         self._log = Log(objects)
         self.head = self._log.require()
         self.view = View(objects, self.head)
+        self._fingerprint = self.head.fingerprint
         self._foreign_files: list[TableFile] = []  # other jobs' edits since `view`, not yet read
         self._foreign_keys: Ints = np.empty(0, np.int64)
-        self._finished = threading.Event()
-        self._renewal = threading.Thread(target=self._keep_lease, daemon=True)
+        self._killed: set[int] = set()  # by this job since `view`
+        self._lease = HeldLease(objects, self.id, lambda: self.view.snapshot.version)
 
     def __enter__(self) -> Self:
-        self._write_lease()
-        self._renewal.start()
+        self._lease.take()
         self.refresh()  # only what is live once the lease exists is sure to be spared
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._finished.set()
-        self._renewal.join()
-        with suppress(FacedexError):  # a lease that is left behind expires
-            self.objects.delete(lease_key(self.id))
+        self._lease.release()
 
     def refresh(self) -> None:
         """Move `view` to the newest snapshot. Segments written from the old view must not be committed after."""
         self.catch_up()
         self.view = View(self.objects, self.head)
-        self._foreign_files, self._foreign_keys = [], np.empty(0, np.int64)
+        self._foreign_files, self._foreign_keys, self._killed = [], np.empty(0, np.int64), set()
 
     def publish(self, prepare: Callable[[Snapshot], Change | None]) -> bool:
         """Commit what `prepare` makes of the newest snapshot, asking again after each lost race."""
         while True:
             self.catch_up()
+            if self.head.fingerprint != self._fingerprint:
+                raise GalleryError("The gallery moved to another model while this ran. Run it again.")
             change = prepare(self.head)
             if change is None:
                 return False
@@ -67,15 +64,45 @@ class Job:
                 return True
 
     def commit(self, segments: Sequence[Segment]) -> list[bool]:
-        """Commit the segments whose photos no other job has touched since `view`; say which those were."""
+        """Commit the segments that rest on nothing that has changed since `view`; say which those were."""
         landed: list[bool] = []
+        killed: set[int] = set()
 
         def prepare(head: Snapshot) -> Change | None:
-            landed[:] = [not among(segment.keys, self._touched()).any() for segment in segments]
+            landed.clear()
+            killed.clear()
+            for segment in segments:
+                # A job's own batches have different photos, but can meet in a face that stands for copies.
+                own = self._killed.isdisjoint(segment.killed) and killed.isdisjoint(segment.killed)
+                landed.append(own and not among(segment.keys, self._touched()).any())
+                killed.update(segment.killed if landed[-1] else ())
             return _combined([s for s, clear in zip(segments, landed, strict=True) if clear], head.next_serial)
 
         self.publish(prepare)
+        self._killed |= killed
         return landed
+
+    def apply(self, plan: Callable[[View], tuple[Edit, Outcome]]) -> Outcome:
+        """Commit the edit that `plan` makes of the newest view, planning again after each conflict."""
+        while True:
+            self.refresh()
+            edit, outcome = plan(self.view)
+            segment = write_segment(self.objects, self.id, edit)
+            if not segment.files or all(self.commit([segment])):
+                return outcome
+
+    def derived(self, change: Change) -> Change:
+        """Complete a change that publishes copies of `view`'s rows.
+
+        A purge that ran meanwhile has forgotten the dead rows that it found in no file, and these copies have them.
+        """
+        then = self.view.snapshot
+        if self.head.purge == then.purge:
+            return change
+        added = (file for commit in self._log.since(then.version) for file in commit.change.added)
+        dead = {file for file in (*then.files, *added) if file.table == "dead"} - set(self.head.files)
+        erases = self.head.erased > then.purge.covers
+        return change.model_copy(update={"added": (*change.added, *dead), "erases": erases})
 
     def catch_up(self) -> None:
         for commit in self._log.since(self.head.version):
@@ -92,15 +119,6 @@ class Job:
             self._foreign_files = []
         return self._foreign_keys
 
-    def _write_lease(self) -> None:
-        lease = Lease(version=self.view.snapshot.version, expires=time.time() + LEASE_SECONDS)
-        self.objects.put(lease_key(self.id), lease.model_dump_json().encode())
-
-    def _keep_lease(self) -> None:
-        while not self._finished.wait(LEASE_SECONDS / 10):
-            with suppress(FacedexError):  # nine more tries fit before it expires
-                self._write_lease()
-
 
 def _combined(segments: Sequence[Segment], first_serial: int) -> Change | None:
     added: list[TableFile] = []
@@ -111,4 +129,7 @@ def _combined(segments: Sequence[Segment], first_serial: int) -> Change | None:
         added += [file if file.table == "dead" else file.model_copy(update={"base": base}) for file in segment.files]
         counts.update(segment.counts)
         base += segment.serials
-    return Change(added=tuple(added), serials=base - first_serial, counts=dict(counts)) if added else None
+    erases = any(segment.erases for segment in segments)
+    return (
+        Change(added=tuple(added), serials=base - first_serial, counts=dict(counts), erases=erases) if added else None
+    )

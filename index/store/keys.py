@@ -1,6 +1,7 @@
 """Keys, which order every table, and face ids."""
 
 import hashlib
+import re
 from collections.abc import Iterable
 
 import numpy as np
@@ -29,6 +30,11 @@ def content_hash(data: bytes) -> str:
 def face_id(photo: str, key: int, evidence: bytes) -> str:
     """128 bits. The first half is the photo's key, so the order that finds a photo also finds a face."""
     return f"{key:016x}{hashlib.sha256(photo.encode() + evidence).hexdigest()[:16]}"
+
+
+def photo_key(face: str) -> int:
+    """The key within a face id, or one that no photo has if this is no face id."""
+    return int(face[:16], 16) if re.fullmatch("[0-7][0-9a-f]{31}", face) else -1
 
 
 def among(values: Ints, ordered: Ints) -> Mask:

@@ -60,12 +60,19 @@ class Log:
             yield commit
             version += 1
 
+    def commit(self, version: int) -> Commit:
+        commit = self._read(_key(version), Commit)
+        if commit is None:
+            raise GalleryError(f"{self.objects.uri}/{_key(version)} is missing. Restore it from a backup.")
+        return commit
+
     def append(self, snapshot: Snapshot, change: Change, job: str) -> Snapshot | None:
         """Commit on top of `snapshot`. None means that another commit took the number."""
-        commit = Commit(id=uuid.uuid4().hex, job=job, time=time.time(), change=change)
-        if not self._lands(_key(snapshot.version + 1), commit):
+        before, snapshot = snapshot, snapshot.after(change)
+        retired = {blob.name for blob in before.blobs} - {blob.name for blob in snapshot.blobs}
+        commit = Commit(id=uuid.uuid4().hex, job=job, time=time.time(), change=change, retired=tuple(sorted(retired)))
+        if not self._lands(_key(snapshot.version), commit):
             return None
-        snapshot = snapshot.after(change)
         if snapshot.version % _CHECKPOINT_EVERY == 0:
             # A checkpoint is only a short cut: if it is lost, or overwritten by an older one, readers replay more.
             with suppress(StorageError):
@@ -100,10 +107,6 @@ class Log:
         except (ValueError, KeyError, TypeError):
             remedy = "Delete it; it is rebuilt" if key == _CHECKPOINT else "Restore it from a backup"
             raise GalleryError(f"{self.objects.uri}/{key} is damaged. {remedy}.") from None
-
-
-def lease_key(job: str) -> str:
-    return f"leases/{job}.json"
 
 
 def _key(version: int) -> str:

@@ -1,7 +1,7 @@
 """The one interface over a folder and an S3 prefix."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -22,6 +22,9 @@ class Objects(Protocol):
     uri: str
 
     def get(self, key: str) -> bytes: ...
+
+    def stat(self, key: str) -> Entry | None:
+        """None only if the store says that there is no such object."""
 
     def open(self, key: str, size: int) -> pa.NativeFile:
         """Open for random access, fetching only what is read."""
@@ -45,6 +48,9 @@ class Objects(Protocol):
 
     def entries(self, prefix: str = "") -> Iterator[Entry]:
         """Everything under a prefix that is empty or ends in `/`, in no stated order."""
+
+    def drop_history(self, prefix: str, in_use: Callable[[], tuple[str, ...]]) -> None:
+        """Remove the store's own old versions, and its unfinished uploads outside the prefixes that are in use."""
 
 
 def open_objects(uri: str) -> Objects:

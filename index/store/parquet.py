@@ -1,30 +1,33 @@
 """Writing and reading one table file."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from index.store.keys import BUCKET_SHIFT
+from index.store.keys import BUCKET_SHIFT, among
 from index.store.objects import Objects
-from schemas.arrays import Floats, Ints
+from schemas.arrays import Floats, Ints, Mask
 from schemas.errors import GalleryError, MissingObjectError
 from schemas.log import TableFile, TableName
+from schemas.tables import SCHEMAS, table_of
 
 # A row group is the least that a look-up reads.
-_GROUP_ROWS: dict[TableName, int] = {"photos": 4096, "faces": 1024, "links": 16384, "dead": 16384}
+_GROUP_ROWS: dict[TableName, int] = {"faces": 1024, "deleted_faces": 1024, "dead": 16384}
+_USUAL_GROUP_ROWS = 4096
 _READ_BYTES = 32 << 20  # of the file, at a time
 
 
 def write_file(objects: Objects, name: str, table: TableName, rows: pa.Table) -> TableFile:
     rows = rows.take(np.argsort(ints(rows, "key"), kind="stable"))
+    rows = rows.select([name for name in rows.column_names if rows[name].null_count < len(rows)])
     sink = pa.BufferOutputStream()
     pq.write_table(
         rows,
         sink,
-        row_group_size=_GROUP_ROWS[table],
+        row_group_size=_GROUP_ROWS.get(table, _USUAL_GROUP_ROWS),
         # Vectors and hashes do not shrink, and decode fastest when plain.
         compression=dict.fromkeys(("photo", "identity", "label", "version", "error", "serial"), "zstd"),
         use_dictionary=["status", "rejected", "failure", "enrolled", "kind", "levels.list.element"],
@@ -51,15 +54,19 @@ def read_file(
     columns: Sequence[str],
     spans: tuple[Ints, Ints] | None = None,
     stretch: range | None = None,
+    keys: Ints | None = None,
 ) -> Iterator[pa.Table]:
     """Yield `key`, the true `serial` and `columns`, a bounded part at a time.
 
     `spans` holds the first and last keys of ordered ranges. Only row groups that reach into one are read.
-    `stretch` instead picks rows by their position.
+    `stretch` instead picks rows by their position, and `keys`, which are ordered, the rows that have them.
+    A column that is all null is not stored.
     """
+    spans = spans if keys is None else (keys, keys)
     if spans and not _reaches(spans, file.buckets[0] << BUCKET_SHIFT, _last_key(file.buckets[1])):
         return
     names = list(dict.fromkeys(["key", "serial", *columns]))
+    schema = pa.schema(map(SCHEMAS[file.table].field, names))
     try:
         with objects.open(file.name, file.size) as source:
             reader = pq.ParquetFile(source, pre_buffer=True, page_checksum_verification=True)
@@ -68,6 +75,8 @@ def read_file(
             if spans:
                 stats = [reader.metadata.row_group(group).column(0).statistics for group in groups]
                 groups = [group for group in groups if _reaches(spans, stats[group].min, stats[group].max)]
+            if keys is not None and len(names) > 3:  # most groups have none of the keys, which this finds out cheaply
+                groups = [g for g in groups if among(ints(reader.read_row_group(g, ["key"]), "key"), keys).any()]
             group_rows = reader.metadata.row_group(0).num_rows
             if stretch is not None:
                 groups = groups[stretch.start // group_rows : -(-stretch.stop // group_rows)]
@@ -76,11 +85,32 @@ def read_file(
                 if stretch is not None:
                     first = groups[start] * group_rows
                     rows = rows[max(0, stretch.start - first) : stretch.stop - first]
-                yield rows.set_column(1, "serial", pa.array(ints(rows, "serial") + file.base))
+                if keys is not None:
+                    rows = kept(rows, among(ints(rows, "key"), keys))
+                stored = dict(zip(rows.column_names, rows.columns, strict=True))
+                yield table_of(schema, {**stored, "serial": ints(rows, "serial") + file.base})
     except (MissingObjectError, pa.ArrowInvalid, OSError) as error:
         raise GalleryError(
             f"{objects.uri}/{file.name} is missing or damaged ({str(error).strip()})\nRestore it from a backup."
         ) from None
+
+
+def kept(rows: pa.Table, mask: Mask) -> pa.Table:
+    """`rows.filter(mask)`, with no copy when every row stays."""
+    return rows if mask.all() else rows.filter(mask)
+
+
+def nulls(rows: pa.Table, column: str) -> Mask:
+    if rows[column].null_count in (0, len(rows)):
+        return np.full(len(rows), rows[column].null_count > 0)
+    mask: Mask = rows[column].is_null().to_numpy()
+    return mask
+
+
+def serials_in(objects: Objects, files: Iterable[TableFile]) -> Ints:
+    """In order."""
+    parts = (ints(rows, "serial") for file in files for rows in read_file(objects, file, []))
+    return np.sort(np.concatenate([np.empty(0, np.int64), *parts]))
 
 
 def ints(rows: pa.Table, column: str) -> Ints:

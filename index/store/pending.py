@@ -2,8 +2,10 @@
 
 import itertools
 import tempfile
+import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -11,11 +13,15 @@ import duckdb
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from index.parallel import in_parts
+from index.store.aliases import renamer
+from index.store.keys import key_of
 from index.store.labels import Labels
 from index.store.sources import Source
 from index.store.view import View
+from schemas.log import TableName
 from schemas.options import PASSING_FAILURES
-from schemas.tables import PHOTOS
+from schemas.tables import MARKERS, PHOTOS
 
 _LISTED = pa.schema(
     [
@@ -24,23 +30,32 @@ _LISTED = pa.schema(
         ("version", pa.string()),
         ("label", pa.string()),
         ("bad_name", pa.bool_()),
+        ("key", pa.int64()),  # only worked out if there are markers
+        ("part", pa.int64()),
     ]
 )
-_KNOWN = pa.schema([PHOTOS.field(name) for name in ("photo", "version", "label", "failure", "levels", "min_face")])
+_KNOWN = pa.schema(map(PHOTOS.field, ("photo", "version", "label", "failure", "levels", "min_face")))
+_ERASED = pa.schema(map(MARKERS.field, ("key", "version")))
 _ROWS_AT_ONCE = 10_000
+_FIRST_ROUND_SECONDS = 2
 
+# Files of one size come together, so that copies mostly meet in one batch and are embedded once.
 _PENDING = """
-    CREATE TABLE pending AS
-    SELECT listed.*, known.photo IS NOT NULL AS known, coalesce(known.failure = 'crashed', false) AS suspect
-    FROM listed LEFT JOIN known USING (photo)
-    WHERE known.version IS DISTINCT FROM listed.version
+    CREATE OR REPLACE TABLE pending AS
+    SELECT photo, size, listed.version, listed.label, bad_name,
+           known.photo IS NOT NULL OR photo IN (SELECT photo FROM deleted) AS known,
+           coalesce(known.failure = 'crashed', false) AS suspect
+    FROM listed ANTI JOIN erased USING (key, version) LEFT JOIN known USING (photo)
+    WHERE part >= $first AND part < $stop AND (
+          known.version IS DISTINCT FROM listed.version
        OR list_contains($passing, known.failure)
        OR known.failure IS NULL AND (
-              listed.label IS NOT NULL AND listed.label IS DISTINCT FROM known.label
+              listed.label IS NOT NULL AND coalesce(known.label NOT IN (listed.label, ''), true)
            OR NOT list_contains(known.levels, $quality)
-           OR known.min_face IS DISTINCT FROM $min_face)
-    ORDER BY listed.photo
+           OR known.min_face IS DISTINCT FROM $min_face))
+    ORDER BY min(photo) OVER (PARTITION BY size), photo
 """
+_INGESTED = "FROM known WHERE version IS NOT NULL"
 
 
 class PendingPhoto(NamedTuple):
@@ -49,18 +64,28 @@ class PendingPhoto(NamedTuple):
     version: str
     label: str | None
     bad_name: bool  # not valid UTF-8, so `photo` is an escaped form that cannot be opened
-    known: bool  # the gallery has a row for it
+    known: bool  # the gallery has a row for it, live or deleted
     suspect: bool  # it has been in the hands of an actor that died
 
 
-class Pending:
-    """The photos of a source that are new, changed, relabelled or due another try. A context manager."""
+class Round(NamedTuple):
+    photos: Iterator[PendingPhoto]
+    size: int
+    last: bool
 
-    def __init__(self, view: View, source: Source, labels: Labels) -> None:
-        self._view, self._source, self._labels = view, source, labels
+
+class Pending:
+    """The photos of a source that are new, changed, relabelled or due another try. A context manager.
+
+    `only` narrows the look to some photos, which are then looked up instead of listed.
+    """
+
+    def __init__(self, view: View, source: Source, labels: Labels, only: Sequence[str] | None = None) -> None:
+        self._view, self._source, self._labels, self._only = view, source, labels, only
         self.skipped: Counter[str] = Counter()
         self.seen = 0
-        self.count = 0
+        self._parts = 0  # of the listing, that are in the database
+        self._closed = False
 
     def __enter__(self) -> Self:
         self._folder = tempfile.TemporaryDirectory(prefix="facedex-")
@@ -69,42 +94,77 @@ class Pending:
             "threads": 2,
             "autoinstall_known_extensions": False,
         }
-        self._db = duckdb.connect(Path(self._folder.name, "pending.db"), config=limits)
+        in_memory = self._only is not None
+        self._db = duckdb.connect(":memory:" if in_memory else Path(self._folder.name, "pending.db"), config=limits)
         self._db.execute("SET enable_progress_bar = false")  # it would write to standard output
-        self._load("listed", _LISTED, self._listing())
-        self._load("known", _KNOWN, self._known())
-        recipe = self._view.snapshot.recipe
-        passing = [str(failure) for failure in PASSING_FAILURES]
-        self._db.execute(_PENDING, {"passing": passing, "quality": str(recipe.quality), "min_face": recipe.min_face})
-        self.count = self._db.fetchall()[0][0]
+        self._load("listed", _LISTED, [])
+        self._thread = ThreadPoolExecutor(1)
+        self._listing = self._thread.submit(self._list, self._db.cursor())
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._closed = True
+        self._thread.shutdown()
         self._db.close()
         self._folder.cleanup()
 
-    def __iter__(self) -> Iterator[PendingPhoto]:
-        self._db.execute("FROM pending")
+    def rounds(self) -> Iterator[Round]:
+        """What is pending of the part of the listing that has come in, while the listing goes on."""
+        self._load("known", _KNOWN, self._known("photos"))
+        self._load("deleted", _KNOWN, self._known("deleted_photos"))
+        self._load(
+            "erased",
+            _ERASED,
+            (rows.select(_ERASED.names).drop_null() for rows in self._view.scan("markers", ["version"])),
+        )
+        recipe = self._view.snapshot.recipe
+        fixed = {
+            "passing": list(map(str, PASSING_FAILURES)),
+            "quality": str(recipe.quality),
+            "min_face": recipe.min_face,
+        }
+        first, last, patience = 0, False, float(_FIRST_ROUND_SECONDS)
+        while not last:
+            last = bool(wait([self._listing], patience).done)
+            stop, started = self._parts, time.monotonic()
+            count = self._db.execute(_PENDING, {**fixed, "first": first, "stop": stop}).fetchall()[0][0]
+            # Each round goes through the whole photo table, which should take a small share of the time.
+            first, patience = stop, 0 if count else max(_FIRST_ROUND_SECONDS, 10 * (time.monotonic() - started))
+            if count:
+                yield Round(itertools.starmap(PendingPhoto, self._rows("FROM pending")), count, last)
+        self._listing.result()
+
+    def missing(self) -> tuple[Iterator[str], int, int]:
+        """After the rounds: the ingested photos that the listing lacks, their number, and that of all."""
+        lacking = f"{_INGESTED} AND photo NOT IN (SELECT photo FROM listed)"
+        counts = [self._db.execute(f"SELECT count(*) {rows}").fetchall()[0][0] for rows in (lacking, _INGESTED)]
+        return (photo for (photo,) in self._rows(f"SELECT photo {lacking}")), counts[0], counts[1]
+
+    def _rows(self, query: str) -> Iterator[tuple]:  # type: ignore[type-arg]
+        self._db.execute(query)
         while rows := self._db.fetchmany(_ROWS_AT_ONCE):
-            yield from itertools.starmap(PendingPhoto, rows)
+            yield from rows
 
     def _load(self, name: str, schema: pa.Schema, parts: Iterable[pa.Table]) -> None:
         self._db.from_arrow(schema.empty_table()).create(name)
         for rows in parts:
             self._db.from_arrow(rows).insert_into(name)
 
-    def _listing(self) -> Iterator[pa.Table]:
-        entries = self._source.photos(self.skipped)
-        while part := list(itertools.islice(entries, _ROWS_AT_ONCE)):
-            self.seen += len(part)
+    def _list(self, db: duckdb.DuckDBPyConnection) -> None:
+        source, renamed, marked = self._source, renamer(self._view), bool(self._view.snapshot.table("markers"))
+        entries = source.photos(self.skipped) if self._only is None else source.look_up(self._only)
+        for part in in_parts(itertools.takewhile(lambda _: not self._closed, entries), _ROWS_AT_ONCE):
             rows = []
             for entry in part:
-                key = entry.key.encode(errors="backslashreplace").decode()
-                rows.append(
-                    (self._source.prefix + key, entry.size, entry.version, self._labels.of(key), key != entry.key)
-                )
-            yield pa.table(list(zip(*rows, strict=True)), schema=_LISTED)
+                name = entry.key.encode(errors="backslashreplace").decode()
+                photo, label = source.prefix + name, renamed(self._labels.of(name))
+                key = key_of(photo) if marked else None
+                rows.append((photo, entry.size, entry.version, label, name != entry.key, key, self._parts))
+            db.from_arrow(pa.table(list(zip(*rows, strict=True)), schema=_LISTED)).insert_into("listed")
+            self.seen += len(part)
+            self._parts += 1
 
-    def _known(self) -> Iterator[pa.Table]:
-        for rows in self._view.scan("photos", _KNOWN.names):
+    def _known(self, table: TableName) -> Iterator[pa.Table]:
+        view, only = self._view, self._only
+        for rows in view.scan(table, _KNOWN.names) if only is None else [view.of_photos(table, only)]:
             yield rows.select(_KNOWN.names).filter(pc.starts_with(rows["photo"], self._source.prefix))

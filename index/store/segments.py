@@ -5,6 +5,8 @@ Adding, replacing, relabelling and erasing are all one operation: some rows die 
 
 import uuid
 from collections import Counter
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,20 +14,22 @@ import pyarrow as pa
 
 from index.store.keys import keys_of
 from index.store.objects import Objects
-from index.store.parquet import ints, write_file
+from index.store.parquet import ints, kept, nulls, write_file
 from schemas.arrays import Ints
 from schemas.log import TableFile, TableName
-from schemas.tables import DEAD, FACES, LINKS, PHOTOS, Link
+from schemas.tables import DEAD, LINKS, SCHEMAS, Link
+
+Tables = Mapping[TableName, pa.Table]
+
+PAIRS: tuple[tuple[TableName, TableName], ...] = (("photos", "faces"), ("deleted_photos", "deleted_faces"))
 
 
 @dataclass(frozen=True)
 class Edit:
-    """Rows to add, whose `serial` is ignored, and rows read from a view that are to die."""
-
-    photos: pa.Table = field(default_factory=PHOTOS.empty_table)
-    faces: pa.Table = field(default_factory=FACES.empty_table)
-    old_photos: pa.Table = field(default_factory=PHOTOS.empty_table)
-    old_faces: pa.Table = field(default_factory=FACES.empty_table)
+    added: Tables = field(default_factory=dict)  # their `serial` is ignored
+    removed: Tables = field(default_factory=dict)  # as a view gave them
+    contents: Ints = field(default_factory=lambda: np.empty(0, np.int64))  # keys under which it looked for markers
+    erases: bool = False
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,9 @@ class Segment:
     files: tuple[TableFile, ...]
     serials: int
     counts: dict[str, int]
-    keys: Ints  # of the photos that it touches
+    keys: Ints  # another job's change under one of these puts it out of date
+    killed: list[int]
+    erases: bool
 
 
 def file_name(job: str, kind: str) -> str:
@@ -44,46 +50,59 @@ def file_name(job: str, kind: str) -> str:
 
 
 def write_segment(objects: Objects, job: str, edit: Edit) -> Segment:
-    photos = _numbered(edit.photos, 0)
-    faces = _numbered(edit.faces, len(photos))
-    dead = pa.concat_tables(rows.select(DEAD.names) for rows in (edit.old_photos, edit.old_faces))
-    tables: dict[TableName, pa.Table] = {"photos": photos, "faces": faces, "links": _links(photos, faces), "dead": dead}
-    counts = _tally(photos, faces)
-    counts.subtract(_tally(edit.old_photos, edit.old_faces))
-    return Segment(
-        files=tuple(
-            write_file(objects, file_name(job, f"{table}.parquet"), table, rows)
-            for table, rows in tables.items()
-            if len(rows)
-        ),
-        serials=len(photos) + len(faces),
-        counts={name: count for name, count in counts.items() if count},
-        keys=np.unique(np.concatenate([ints(rows, "key") for rows in (photos, faces, dead)])),
+    def write(table: TableName) -> TableFile:
+        return write_file(objects, file_name(job, f"{table}.parquet"), table, tables[table])
+
+    tables: dict[TableName, pa.Table] = {}
+    serials = 0
+    for table, rows in edit.added.items():
+        tables[table] = rows.set_column(1, "serial", pa.array(np.arange(serials, serials + len(rows))))
+        serials += len(rows)
+    tables["dead"] = pa.concat_tables(
+        [DEAD.empty_table(), *(rows.select(DEAD.names) for rows in edit.removed.values())]
     )
+    keys = np.unique(np.concatenate([edit.contents, *(ints(rows, "key") for rows in tables.values())]))
+    tables["links"] = pa.concat_tables([LINKS.empty_table(), *_links(tables)])
+    counts = tally(edit.added)
+    counts.subtract(tally(edit.removed))
+    with ThreadPoolExecutor(len(tables)) as threads:
+        files = tuple(threads.map(write, [table for table, rows in tables.items() if len(rows)]))
+    changed = {name: count for name, count in counts.items() if count}
+    return Segment(files, serials, changed, keys, ints(tables["dead"], "serial").tolist(), edit.erases)
 
 
-def _numbered(rows: pa.Table, first: int) -> pa.Table:
-    return rows.set_column(1, "serial", pa.array(np.arange(first, first + len(rows))))
-
-
-def _links(photos: pa.Table, faces: pa.Table) -> pa.Table:
-    def linked(rows: pa.Table, column: str, kinds: np.ndarray) -> pa.Table:
-        rows = rows.select(["key", "serial", column]).append_column("kind", pa.array(kinds, pa.int8()))
-        rows = rows.drop_null()
-        return pa.table([keys_of(rows[column].to_pylist()), rows["serial"], rows["kind"], rows["key"]], schema=LINKS)
-
-    accepted = faces["rejected"].is_null().to_numpy(zero_copy_only=False)
-    by_content = linked(photos, "content", np.full(len(photos), Link.CONTENT))
-    by_identity = linked(faces, "identity", np.where(accepted, Link.IDENTITY, Link.REJECTED_IDENTITY))
-    return pa.concat_tables([by_content, by_identity])
-
-
-def _tally(photos: pa.Table, faces: pa.Table) -> Counter[str]:
-    counts = Counter({"faces.accepted": faces["rejected"].null_count})
-    columns = {"photos": photos["status"], "failed": photos["failure"], "rejected": faces["rejected"]}
+def tally(tables: Tables) -> Counter[str]:
+    """What these rows add to a snapshot's counts."""
+    counts = Counter({"deleted.photos": len(tables.get("deleted_photos", ()))})
+    columns: dict[str, pa.ChunkedArray] = {}
+    if "photos" in tables:
+        columns.update(photos=tables["photos"]["status"], failed=tables["photos"]["failure"])
+    if (faces := tables.get("faces")) is not None:
+        columns["rejected"] = faces["rejected"]
+        searched = nulls(faces, "rejected") & nulls(faces, "copy_of")
+        counts["faces.accepted"] = int(searched.sum())
+        counts["faces.labelled"] = int((searched & ~nulls(faces, "identity")).sum())
+        counts["faces.copies"] = len(faces) - faces["copy_of"].null_count
     for group, column in columns.items():
         for item in column.drop_null().value_counts().to_pylist():
             counts[f"{group}.{item['values']}"] = item["counts"]
-    accepted = faces["rejected"].is_null()
-    counts["faces.labelled"] = len(faces["identity"].filter(accepted).drop_null())
     return counts
+
+
+def _links(tables: Tables) -> Iterator[pa.Table]:
+    def linked(rows: pa.Table, column: str, kinds: np.ndarray | Link) -> pa.Table:
+        kind = pa.array(np.broadcast_to(kinds, len(rows)), pa.int8())
+        rows = rows.select(["key", "serial", column]).append_column("kind", kind).drop_null()
+        return pa.table([keys_of(rows[column].to_pylist()), rows["serial"], rows["kind"], rows["key"]], schema=LINKS)
+
+    def pairs(links: pa.Table) -> Ints:
+        return ints(links, "key") ^ ints(links, "photo_key")
+
+    for pair in PAIRS:
+        photos, faces = (tables.get(table, SCHEMAS[table].empty_table()) for table in pair)
+        findable = nulls(faces, "rejected") & (pair[1] == "faces")
+        by_identity = linked(faces, "identity", np.where(findable, Link.IDENTITY, Link.NAME))
+        by_label = linked(photos, "label", Link.NAME)
+        yield linked(photos, "content", Link.CONTENT)
+        yield by_identity
+        yield kept(by_label, ~np.isin(pairs(by_label), pairs(by_identity)))

@@ -5,7 +5,8 @@ import logging
 import mimetypes
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from index.store.folder import Folder, entry_of
 from index.store.objects import Entry, open_objects
@@ -31,6 +32,7 @@ _SKIPPED = {
 }
 
 _PROBED, _PROBED_BYTES = 50, 64 << 20
+_PARALLEL_LOOKS = 16
 
 logger = logging.getLogger(__name__)
 
@@ -47,13 +49,13 @@ class Source:
     def is_remote(self) -> bool:
         return not isinstance(self.objects, Folder)
 
-    def check(self) -> None:
+    def check(self, may_be_empty: bool = False) -> None:
         """Fail early if there is nothing to list."""
         if isinstance(self.objects, Folder):
             if not self.objects.root.is_dir():
                 problem = "is a file" if self.objects.root.exists() else "does not exist"
                 raise InputError(f"{self.objects.uri} {problem}. Give a folder of photos or s3://bucket/prefix.")
-        elif next(self.objects.entries(), None) is None:
+        elif next(self.objects.entries(), None) is None and not may_be_empty:
             raise InputError(f"There is nothing under {self.prefix}. Check the prefix.")
 
     def check_readable(self) -> None:
@@ -79,14 +81,48 @@ class Source:
             else:
                 yield entry
 
+    def may_hold(self, photo: str) -> bool:
+        """Whether a listing would take this path or URI for a photo, if it existed."""
+        within = (
+            photo.startswith(self.prefix)
+            and photo.encode(errors="replace").decode() == photo
+            and not photo.endswith("/")
+        )
+        return within and not self._reason_to_skip(photo.removeprefix(self.prefix))
+
+    def look_up(self, photos: Sequence[str]) -> Iterator[Entry]:
+        """Like `photos`, for only those of these that exist."""
+        return filter(None, self._stats(photos))
+
+    def absent(self, photos: Sequence[str]) -> list[str]:
+        """Those that the source says it has not got."""
+        entries = self._stats(photos)
+        self.check(may_be_empty=True)
+        return [photo for photo, entry in zip(photos, entries, strict=True) if entry is None]
+
     def read(self, photo: str) -> bytes:
         return self.objects.get(photo.removeprefix(self.prefix))
+
+    def _stats(self, photos: Sequence[str]) -> list[Entry | None]:
+        def stat(photo: str) -> Entry | None:
+            key = photo.removeprefix(self.prefix)
+            try:
+                return self.objects.stat(key)
+            except DeniedError:
+                return Entry(key, 0, "denied")  # so it fails alone when it is read, and does not count as gone
+
+        if not self.is_remote:
+            return list(map(stat, photos))
+        with ThreadPoolExecutor(_PARALLEL_LOOKS) as threads:
+            return list(threads.map(stat, photos))
 
     def _reason_to_skip(self, key: str) -> str | None:
         if (self.prefix + key).startswith(self._gallery):
             return "gallery"
         if any(map(_is_hidden, key.split("/"))):
             return "hidden"
+        if not self.is_remote and "" in key.split("/"):  # as a path, it would lead out of the source
+            return "other_file"
         return _SKIPPED.get(os.path.splitext(key)[1].lower())
 
 

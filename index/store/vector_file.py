@@ -31,8 +31,8 @@ class VectorFile:
             named = {name.strip().lower(): name for name in schema.names}
             if missing := [name for name in ("photo", "embedding") if name not in named]:
                 raise InputError(f"{path} has no `{missing[0]}` column. Its columns are: {', '.join(schema.names)}.")
-            exported = set(EXPORTED["faces"]) <= set(named)
-            wanted = EXPORTED["faces"][1:] if exported else ["photo", "identity", "embedding"]
+            kept = [name for name in EXPORTED["faces"] if name not in ("face_id", "copy_of")]
+            wanted = kept if {"face_id", *kept} <= set(named) else ["photo", "identity", "embedding"]
             self._columns = {name: named[name] for name in wanted if name in named}
             kind = schema.field(named["embedding"]).type
             if not (

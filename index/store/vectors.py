@@ -1,6 +1,10 @@
 """Checking vectors that users bring."""
 
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from tokenize import TokenError
 
 import numpy as np
 
@@ -26,13 +30,35 @@ def unit_vectors(values: np.ndarray, dimension: int, origin: object, numbers: np
     return units
 
 
-def read_npy(path: Path, dimension: int) -> Floats:
+def read_npy(path: Path, dimension: int | None) -> Floats:
     try:
-        values = np.lib.format.open_memmap(path, mode="r")
+        with _npy(path):
+            return _rows(np.lib.format.open_memmap(path, mode="r"), dimension, path)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    except (ValueError, EOFError):
-        raise InputError(f"{path} is not a whole .npy file of numbers. Write it with numpy.save.") from None
+
+
+def parse_npy(data: bytes, dimension: int) -> Floats:
+    """The header is not believed: `numpy.load` would allocate whatever it claims."""
+    with _npy("The body"):
+        file = io.BytesIO(data)
+        np.lib.format.read_magic(file)
+        shape, by_column, kind = np.lib.format.read_array_header_1_0(file)
+        values = np.frombuffer(data, kind, offset=file.tell()).reshape(shape, order="F" if by_column else "C")
+        return _rows(values, dimension, "The body")
+
+
+def _rows(values: np.ndarray, dimension: int | None, origin: object) -> Floats:
     if values.ndim not in (1, 2) or values.dtype.kind not in "fiu":
-        raise InputError(f"{path} holds {values.dtype} in shape {values.shape}. It needs one vector of numbers a row.")
-    return unit_vectors(np.atleast_2d(values), dimension, path)
+        raise InputError(
+            f"{origin} holds {values.dtype} in shape {values.shape}. It needs one vector of numbers a row."
+        )
+    return unit_vectors(np.atleast_2d(values), dimension or values.shape[-1], origin)
+
+
+@contextmanager
+def _npy(origin: object) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, EOFError, TypeError, SyntaxError, OverflowError, TokenError):
+        raise InputError(f"{origin} is not a whole .npy file of numbers. Write it with numpy.save.") from None

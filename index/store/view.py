@@ -8,14 +8,15 @@ from typing import NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 
-from index.store.keys import among, key_of, keys_of
-from index.store.log import Log, lease_key
+from index.store.keys import among, keys_of
+from index.store.leases import lease_key
+from index.store.log import Log
 from index.store.objects import Objects, open_objects
-from index.store.parquet import ints, read_file
-from schemas.arrays import Ints, Mask
+from index.store.parquet import ints, kept, nulls, read_file, serials_in
+from schemas.arrays import Ints
 from schemas.errors import ClusterError, MissingObjectError
 from schemas.log import Snapshot, TableFile, TableName
-from schemas.tables import SCHEMAS
+from schemas.tables import FACES, SCHEMAS
 
 _PARALLEL_READS = 8
 
@@ -53,8 +54,7 @@ class View:
     @cached_property
     def dead(self) -> Ints:
         """The ordered serials of all rows that are no longer live."""
-        parts = (rows for file in self.snapshot.table("dead") for rows in read_file(self.objects, file, []))
-        return np.sort(np.concatenate([np.empty(0, np.int64), *(ints(rows, "serial") for rows in parts)]))
+        return serials_in(self.objects, self.snapshot.table("dead"))
 
     def scan(self, table: TableName, columns: Sequence[str]) -> Iterator[pa.Table]:
         """All live rows of a table, a bounded part at a time."""
@@ -68,44 +68,54 @@ class View:
         return [Stretch(file, range(file.rows), since) for file in files if file.serials.stop > since]
 
     def searchable(self, stretches: Iterable[Stretch], columns: Sequence[str]) -> Iterator[pa.Table]:
-        """The live faces that have a vector, a bounded part at a time."""
+        """The live faces that have a vector and are no copies, a bounded part at a time."""
         for file, positions, since in stretches:
-            for rows in read_file(self.objects, file, ["rejected", *columns], stretch=positions):
+            for rows in read_file(self.objects, file, ["rejected", "copy_of", *columns], stretch=positions):
                 serials = ints(rows, "serial")
-                accepted = rows["rejected"].is_null().to_numpy(zero_copy_only=False)
+                accepted = nulls(rows, "rejected") & nulls(rows, "copy_of")
                 yield kept(rows, accepted & (serials >= since) & ~among(serials, self.dead))
 
     def lookup(self, table: TableName, keys: Ints, columns: Sequence[str] | None = None) -> pa.Table:
-        """The live photo or face rows with these keys, reading only the row groups that can hold them."""
-        rows = self._rows(table, keys, SCHEMAS[table].names if columns is None else columns)
-        dead = np.sort(ints(self._rows("dead", ints(rows, "key"), []), "serial"))
-        return kept(rows, ~among(ints(rows, "serial"), dead))
+        """The live rows with these keys, reading only the row groups that can hold them."""
+        return self._live(self._rows(table, keys, SCHEMAS[table].names if columns is None else columns))
+
+    def linked(self, texts: Iterable[str]) -> Ints:
+        """The keys of the photos that have, or once had, one of these names or content hashes."""
+        return np.unique(ints(self._rows("links", keys_of(texts), ["photo_key"]), "photo_key"))
 
     def of_photos(self, table: TableName, photos: Sequence[str]) -> pa.Table:
         """The photo rows or face rows of these photos."""
         return _where(self.lookup(table, keys_of(photos)), "photo", photos)
 
-    def of_identities(self, identities: Sequence[str]) -> pa.Table:
+    def of_identities(self, identities: Sequence[str], columns: Sequence[str] = FACES.names) -> pa.Table:
         """The face rows of these identities."""
-        links = self._rows("links", np.array([key_of(name) for name in identities], np.int64), ["photo_key"])
-        return _where(self.lookup("faces", ints(links, "photo_key")), "identity", identities)
+        links = self._rows("links", keys_of(identities), ["photo_key"])
+        files = holding(self.snapshot.table("faces"), np.sort(ints(links, "serial")))
+        rows = self._rows("faces", ints(links, "photo_key"), ["identity", *columns], files)
+        return _where(self._live(rows), "identity", identities)
 
-    def _rows(self, table: TableName, keys: Ints, columns: Sequence[str]) -> pa.Table:
+    def _live(self, rows: pa.Table) -> pa.Table:
+        dead = np.sort(ints(self._rows("dead", ints(rows, "key"), []), "serial"))
+        return kept(rows, ~among(ints(rows, "serial"), dead))
+
+    def _rows(
+        self, table: TableName, keys: Ints, columns: Sequence[str], files: list[TableFile] | None = None
+    ) -> pa.Table:
         keys = np.unique(keys)
+        files = [] if not len(keys) else self.snapshot.table(table) if files is None else files
 
         def matches(file: TableFile) -> list[pa.Table]:
-            parts = read_file(self.objects, file, columns, (keys, keys))
-            return [kept(rows, among(ints(rows, "key"), keys)) for rows in parts]
+            return list(read_file(self.objects, file, columns, keys=keys))
 
         with ThreadPoolExecutor(_PARALLEL_READS) as pool:
-            found = [rows for parts in pool.map(matches, self.snapshot.table(table)) for rows in parts]
+            found = [rows for parts in pool.map(matches, files) for rows in parts]
         none = SCHEMAS[table].empty_table().select(list(dict.fromkeys(["key", "serial", *columns])))
         return pa.concat_tables([rows for rows in found if len(rows)] or [none])
 
 
-def kept(rows: pa.Table, mask: Mask) -> pa.Table:
-    """`rows.filter(mask)`, with no copy when every row stays."""
-    return rows if mask.all() else rows.filter(mask)
+def holding(files: Iterable[TableFile], serials: Ints) -> list[TableFile]:
+    """The files whose range of serials takes in any of these ordered ones."""
+    return [file for file in files if np.ptp(np.searchsorted(serials, [file.serials.start, file.serials.stop]))]
 
 
 def _where(rows: pa.Table, column: str, values: Sequence[str]) -> pa.Table:

@@ -8,9 +8,3 @@ def local_ray():
     """One Ray for a module's runs, which would otherwise each start their own."""
     with connected():
         yield
-
-
-@pytest.fixture(autouse=True)
-def default_gallery(gallery, monkeypatch, tmp_path):
-    monkeypatch.setenv("FACEDEX_GALLERY", gallery)
-    monkeypatch.chdir(tmp_path)

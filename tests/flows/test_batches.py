@@ -64,8 +64,9 @@ def one_pass(photos, gallery):
     def run(fault=None, meanwhile=lambda: None):
         source = faulty(fault)(str(photos), gallery)
         with Job(objects) as job, Pending(job.view, source, Labels(None, source.prefix)) as pending:
+            batch = [photo for each in pending.rounds() for photo in each.photos]
             meanwhile()
-            result = worker.process(Assignment(job.id, job.view, source), list(pending))
+            result = worker.process(Assignment(job.id, job.view, source), batch)
             job.commit([result.segment] if result.segment else [])
         return result
 

@@ -10,7 +10,7 @@ from benchmarks.synthetic import Faces
 from schemas.errors import ClusterError
 from schemas.settings import Settings
 from tests import servers
-from tests.flows.command import result
+from tests.command import result
 from tests.galleries import add, build, create, random_vectors, searcher, view_of
 from tests.photos import folder_of_people
 from workers.cluster.runtime import connected, private_head

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from schemas.errors import InputError
-from tests.flows.command import refusal, result
+from tests.command import refusal, result
 from tests.photos import folder_of_people, portrait, save, scene
 from workers.learning.metrics import best_threshold, cross_validated, true_rates
 from workers.learning.pair_list import read_pairs

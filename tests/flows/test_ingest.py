@@ -3,24 +3,14 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-import pyarrow.parquet as pq
 import pytest
 from PIL import Image, ImageFilter
 
 from index.store.objects import open_objects
-from tests.flows.command import refusal, result, run
+from tests.command import contents, exported, refusal, result, run
 from tests.photos import astronaut, encoded, folder_of_people, portrait, save, scene
 
 pytestmark = pytest.mark.usefixtures("local_ray")
-
-
-def exported(*flags):
-    result("export", "table.parquet", *flags)
-    return sorted(pq.read_table("table.parquet").to_pylist(), key=lambda row: (row["photo"], row.get("box")))
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 @pytest.fixture(scope="module")

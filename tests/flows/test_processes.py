@@ -14,7 +14,7 @@ import pytest
 from index.store.log import Log
 from index.store.objects import open_objects
 from tests import servers
-from tests.flows.command import FACEDEX, refusal, result, result_of_process, start
+from tests.command import FACEDEX, refusal, result, result_of_process, start
 from tests.galleries import live
 from tests.photos import encoded, folder_of_people, portrait
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.flows.command import refusal, result, result_of_process, run
+from tests.command import refusal, result, result_of_process, run
 from tests.galleries import random_vectors, rows_of, vector_file
 
 VECTORS = random_vectors(20, 16)

@@ -53,21 +53,22 @@ class Ledger:
         self._committed_at = time.monotonic()
 
 
-def summary_of(tally: Counter[str], pending: Pending, labels_unmatched: int, seconds: float) -> IngestSummary:
+def summary_of(tally: Counter[str], pending: Pending) -> IngestSummary:
     failures, rejections = group_of(tally, "failed"), group_of(tally, "rejected")
     seen = pending.seen - tally["vanished"]
     return IngestSummary(
         photos_seen=seen,
         photos_processed=tally["processed"],
+        photos_embedded=tally["embedded"],
         photos_unchanged=max(0, seen - tally["processed"]),
+        photos_deleted=tally["deleted"],
         photos_relabelled=tally["relabelled"],
         photos_without_faces=tally["no_face"],
         photos_failed=sum(failures.values()),
         faces_accepted=tally["accepted"],
         faces_rejected=sum(rejections.values()),
+        faces_erased_before=tally["erased"],
         failures=failures,
         rejections=rejections,
         files_skipped=dict(pending.skipped),
-        labels_unmatched=labels_unmatched,
-        seconds=round(seconds, 2),
     )

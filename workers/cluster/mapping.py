@@ -7,6 +7,7 @@ from typing import Any
 import ray
 
 from index.parallel import MapFunction, Result, Task
+from schemas.privacy import cluster_address
 from workers.cluster import runtime
 
 
@@ -17,16 +18,27 @@ def cluster_map(least_tasks: float) -> Iterator[MapFunction]:
 
         def run(function: Callable[[Task], Result], tasks: Sequence[Task], /) -> Iterable[Result]:
             shared_out = len(tasks) >= (2 if ray.is_initialized() else least_tasks)
-            if not tasks or not (shared_out or runtime.cluster_address()):
+            if not tasks or not (shared_out or cluster_address()):
                 return [function(task) for task in tasks]
             stack.enter_context(runtime.connected())
             # Ray gives a task as many threads as it has cores.
-            smallest = int(min((node["CPU"] for node in runtime.nodes()), default=1))
+            smallest = int(min((node["CPU"] for node in runtime.nodes().values()), default=1))
             remote: Any = ray.remote(num_cpus=max(1, min(smallest, runtime.cores() // len(tasks))))(_call)
             shared = ray.put(function)
             return [runtime.result_of(reference) for reference in [remote.remote(shared, task) for task in tasks]]
 
         yield run
+
+
+def on_every_node(function: Callable[[], None]) -> None:
+    """Call it here, and on each node of the cluster if there is one."""
+    function()
+    if cluster_address():
+        with runtime.connected():
+            remote: Any = ray.remote(num_cpus=0)(_call)
+            placed = [remote.options(scheduling_strategy=runtime.on_node(node)) for node in runtime.nodes()]
+            for reference in [each.remote(lambda _: function(), None) for each in placed]:
+                runtime.result_of(reference)
 
 
 def _call(function: Callable[[Task], Result], task: Task) -> Result:

@@ -7,23 +7,21 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import psutil
-
 from index.store.pending import PendingPhoto
 from schemas.log import Recipe
-from schemas.options import Device
 from schemas.settings import Settings
 from workers.cluster import runtime
 from workers.cluster.batches import BATCH_SECONDS, Assignment, BatchResult
+from workers.cluster.placement import own_device, places_for
 from workers.cluster.pool import ActorLostError, ActorPool
 
 _PHOTOS_AN_ACTOR = 8  # fewer are done before another actor has started
-_ACTOR_BYTES = 1 << 30
 
 
 class PhotoActors:
     def __init__(self, pool: ActorPool, photo_timeout: float) -> None:
         self.size = pool.size
+        self.wait_until_started = pool.wait_until_started
         self._call: Callable[..., BatchResult] = partial(pool.call, timeout=BATCH_SECONDS + photo_timeout)
 
     def process(self, assignment: Assignment, photos: list[PendingPhoto]) -> BatchResult:
@@ -40,17 +38,16 @@ class PhotoActors:
 
 
 @contextmanager
-def photo_actors(recipe: Recipe, settings: Settings, photos: int) -> Iterator[PhotoActors]:
+def photo_actors(recipe: Recipe, settings: Settings, photos: float) -> Iterator[PhotoActors]:
     with runtime.connected():
-        size = runtime.cores()
-        if not runtime.cluster_address():
-            size = min(size, psutil.virtual_memory().available // _ACTOR_BYTES)
-        size = max(1, min(settings.actors or size, runtime.cores(), math.ceil(photos / _PHOTOS_AN_ACTOR)))
-        with ActorPool(partial(_worker, recipe, settings.model, settings.device), size) as pool:
+        assert recipe.model
+        most = math.inf if settings.warm_actors else photos / _PHOTOS_AN_ACTOR
+        places = places_for(settings, most, recipe.model.fingerprint)
+        with ActorPool(partial(_worker, recipe, settings.model), places) as pool:
             yield PhotoActors(pool, settings.photo_timeout)
 
 
-def _worker(recipe: Recipe, model: str | None, device: Device) -> Any:
+def _worker(recipe: Recipe, model: str | None) -> Any:
     from workers.cluster.photo_worker import PhotoWorker  # the driver need not load OpenVINO
 
-    return PhotoWorker(recipe, model, device)
+    return PhotoWorker(recipe, model, own_device())

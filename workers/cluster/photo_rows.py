@@ -1,22 +1,46 @@
 """Gathering the table rows for one batch of photos."""
 
-import time
-from collections import Counter
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
 
-import numpy as np
-import pyarrow as pa
-
-from index.store.keys import face_id, key_of
+from index.store import markers
+from index.store.draft import Draft
+from index.store.keys import face_id, key_of, keys_of
 from index.store.pending import PendingPhoto
+from index.store.records import PhotoRecord, Row
 from index.store.segments import Edit
 from index.store.view import View
+from index.upkeep.deletion import set_aside
+from index.upkeep.inheritance import inherit_all
 from schemas.errors import PhotoError
 from schemas.options import PASSING_FAILURES, PhotoStatus
-from schemas.tables import FACES, PHOTOS
+from schemas.tables import PHOTOS, WITHHELD
 from workers.vision.pipeline import Faces
 
-Row = dict[str, Any]
+_SEEN = ("main", "box", "landmarks", "detection_score", "quality", "rejected", "embedding")
+
+
+class Sighting(NamedTuple):
+    """What is in some bytes, whatever they are named."""
+
+    faces: list[Row]
+    levels: list[str]
+
+    @classmethod
+    def of(cls, faces: Faces) -> "Sighting":
+        vectors = iter(faces.vectors)
+        columns = (
+            [face == 0 for face in range(len(faces))],
+            faces.boxes.tolist(),
+            faces.landmarks.reshape(-1, 10).tolist(),
+            faces.detection_scores.tolist(),
+            faces.quality.tolist(),
+            faces.rejected,
+            [None if reason else next(vectors) for reason in faces.rejected],
+        )
+        return cls([dict(zip(_SEEN, values, strict=True)) for values in zip(*columns, strict=True)], list(faces.levels))
 
 
 class PhotoRows:
@@ -24,88 +48,93 @@ class PhotoRows:
 
     def __init__(self, view: View, photos: list[PendingPhoto]) -> None:
         self.tally: Counter[str] = Counter()
-        self._recipe = view.snapshot.recipe
-        known = [photo.photo for photo in photos if photo.known]
-        self._stored = {row["photo"]: row for row in view.of_photos("photos", known).to_pylist()}
-        self._stored_faces = view.of_photos("faces", known)
-        self._places: dict[str, list[int]] = {}
-        for place, photo in enumerate(self._stored_faces["photo"].to_pylist()):
-            self._places.setdefault(photo, []).append(place)
-        self._photos: list[Row] = []
-        self._faces: list[Row] = []
-        self._old_photos: list[Row] = []
-        self._old_faces: list[int] = []
+        self._snapshot = view.snapshot
+        self._draft = Draft(view)
+        self._draft.presume_absent(keys_of(photo.photo for photo in photos if not photo.known))
+        self._draft.records(keys_of(photo.photo for photo in photos))
+        self._draft.markers(photo.photo for photo in photos)
+        self._twins: dict[str, list[PhotoRecord]] = defaultdict(list)
 
     def still_holds(self, photo: PendingPhoto, content: str | None = None) -> bool:
         """Whether the stored faces are right, going by the content if given and else by the listing."""
-        old = self._stored.get(photo.photo)
-        if not old or old["failure"] or self._recipe.quality not in (old["levels"] or ()):
+        old = self._draft.record(photo.photo)
+        if not old or not self._is_current(old):
             return False
-        same = old["content"] == content if content else old["version"] == photo.version
-        return bool(same and old["min_face"] == self._recipe.min_face)
+        return bool(old.row["content"] == content if content else old.row["version"] == photo.version)
+
+    def look_up(self, contents: Iterable[str]) -> None:
+        unseen = set(contents) - set(self._twins)
+        self._draft.markers(unseen)
+        for record in self._draft.with_content(unseen):
+            self._twins[record.row["content"]].append(record)
+
+    def seen_before(self, content: str) -> Sighting | None:
+        """What the gallery knows of these bytes, if that saves looking at them."""
+        if markers.bars_all(self._draft, content):
+            return Sighting([], [])
+        for twin in filter(self._is_current, self._twins[content]):
+            # A deleted photo's vectors are dropped when the gallery changes its model.
+            if all(face["rejected"] or face["embedding"] is not None for face in twin.faces):
+                return Sighting([{name: face[name] for name in _SEEN} for face in twin.faces], twin.row["levels"])
+        return None
 
     def keep(self, photo: PendingPhoto) -> None:
-        old = self._stored[photo.photo]
-        label = photo.label or old["label"]
-        self._old_photos.append(old)
-        self._photos.append({**old, "version": photo.version, "label": label})
-        if label != old["label"]:
+        record = self._draft.record(photo.photo)
+        assert record
+        record.row["version"] = photo.version
+        if photo.label and record.row["label"] not in (photo.label, WITHHELD):
             self.tally["relabelled"] += 1
-            for place in self._places.get(photo.photo, []):
-                if self._stored_faces["main"][place].as_py():
-                    self._old_faces.append(place)
-                    self._faces.append({**self._stored_faces[place : place + 1].to_pylist()[0], "identity": label})
+            record.relabel(photo.label)
 
-    def add(self, photo: PendingPhoto, content: str, faces: Faces) -> None:
-        status = PhotoStatus.OK if len(faces) else PhotoStatus.NO_FACE
-        row = self._replace(
-            photo, status=status, faces=len(faces), content=content, levels=faces.levels, min_face=self._recipe.min_face
+    def add(self, photo: PendingPhoto, content: str, seen: Sighting) -> None:
+        draft = self._draft
+        status = PhotoStatus.OK if seen.faces else PhotoStatus.NO_FACE
+        record = _record(photo, status=status, content=content, levels=seen.levels)
+        record.row["min_face"] = self._snapshot.recipe.min_face
+        own: Row = {"key": record.row["key"], "photo": photo.photo, "identity": None, "enrolled": datetime.now(UTC)}
+        for face in seen.faces:
+            evidence = f"{content}{face['box']}".encode()
+            record.faces.append({**face, **own, "face_id": face_id(photo.photo, own["key"], evidence)})
+        if photo.label:
+            record.relabel(photo.label)
+        gone = draft.record(photo.photo, deleted=True)
+        inherit_all(
+            record, list(filter(None, [draft.record(photo.photo), gone, *self._twins[content]])), self._snapshot
         )
+        markers.carry_over(draft, record)
+        if gone and gone.row["content"] == content:
+            draft.drop(gone)
+        draft.put(record)
+
         self.tally["processed"] += 1
-        self.tally["no_face"] += not len(faces)
-        vectors = iter(faces.vectors)
-        for face, reason in enumerate(faces.rejected):
-            self.tally[f"rejected.{reason}" if reason else "accepted"] += 1
-            self._faces.append(
-                {
-                    "key": row["key"],
-                    "face_id": face_id(photo.photo, row["key"], f"{content}{faces.boxes[face].tolist()}".encode()),
-                    "photo": photo.photo,
-                    "identity": row["label"] if face == 0 else None,
-                    "main": face == 0,
-                    "box": faces.boxes[face].tolist(),
-                    "landmarks": faces.landmarks[face].ravel().tolist(),
-                    "detection_score": float(faces.detection_scores[face]),
-                    "quality": float(faces.quality[face]),
-                    "rejected": reason,
-                    "enrolled": int(time.time() * 1000),
-                    "embedding": None if reason else next(vectors),
-                }
-            )
+        erased = markers.marked(draft, record)
+        self.tally["erased"] += len(erased)
+        if draft.markers([content])[content] and not markers.strike(draft, record, erased):
+            return
+        draft.markers([photo.photo])[photo.photo].clear()
+        self.tally["no_face"] += not record.faces
+        self.tally.update(f"rejected.{face['rejected']}" if face["rejected"] else "accepted" for face in record.faces)
 
     def fail(self, photo: PendingPhoto, error: PhotoError) -> None:
         self.tally["processed"] += 1
         self.tally[f"failed.{error.failure}"] += 1
-        old = self._stored.get(photo.photo)
-        if old and error.failure in PASSING_FAILURES and (old["faces"] or old["error"] == str(error)):
+        old = self._draft.record(photo.photo)
+        if old and error.failure in PASSING_FAILURES and (old.faces or old.row["error"] == str(error)):
             return  # its faces stay until the photo can be read again
-        self._replace(photo, status=PhotoStatus.FAILED, faces=0, failure=error.failure, error=str(error))
+        record = _record(photo, status=PhotoStatus.FAILED, failure=error.failure, error=str(error))
+        record.row["label"] = photo.label or (old and old.row["label"])
+        if old and old.faces:
+            set_aside(self._draft, old)  # it may be half copied, and should then get its labels and markers back
+        self._draft.put(record)
 
     def edit(self) -> Edit:
-        return Edit(
-            photos=pa.Table.from_pylist(self._photos, PHOTOS),
-            faces=pa.Table.from_pylist(self._faces, FACES),
-            old_photos=pa.Table.from_pylist(self._old_photos, PHOTOS),
-            old_faces=self._stored_faces.take(np.array(self._old_faces, np.int64)),
-        )
+        return self._draft.edit()
 
-    def _replace(self, photo: PendingPhoto, **fields: Any) -> Row:
-        old = self._stored.get(photo.photo)
-        if old:
-            self._old_photos.append(old)
-            self._old_faces += self._places.get(photo.photo, [])
-        label = photo.label or (old and old["label"])  # a run without --labels takes none away
-        self._photos.append(
-            {"key": key_of(photo.photo), "photo": photo.photo, "version": photo.version, "label": label, **fields}
-        )
-        return self._photos[-1]
+    def _is_current(self, record: PhotoRecord) -> bool:
+        recipe = self._snapshot.recipe
+        return recipe.quality in (record.row["levels"] or ()) and record.row["min_face"] == recipe.min_face
+
+
+def _record(photo: PendingPhoto, **fields: Any) -> PhotoRecord:
+    row = dict.fromkeys(PHOTOS.names) | {"key": key_of(photo.photo), "photo": photo.photo, "version": photo.version}
+    return PhotoRecord(row | fields)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+from index.parallel import in_parts
 from index.store.keys import content_hash
 from index.store.pending import PendingPhoto
 from index.store.segments import write_segment
@@ -15,12 +16,13 @@ from schemas.log import Recipe
 from schemas.options import Device, Failure
 from schemas.settings import Settings
 from workers.cluster.batches import BATCH_SECONDS, Assignment, BatchResult
-from workers.cluster.photo_rows import PhotoRows
+from workers.cluster.photo_rows import PhotoRows, Sighting
 from workers.enrolment import gallery_pack
 from workers.vision.photo import check_size
 from workers.vision.pipeline import Pipeline
 
 _PARALLEL_READS = 16
+_LOOKED_UP_TOGETHER = 64
 
 Fetched = tuple[bytes, str] | PhotoError | None  # bytes and their hash; None if the photo is gone
 
@@ -38,28 +40,43 @@ class PhotoWorker:
         for photo in photos:
             rows.keep(photo) if rows.still_holds(photo) else unread.append(photo)
 
-        in_pipeline: deque[tuple[PendingPhoto, str]] = deque()
+        waiting: dict[str, list[PendingPhoto]] = {}  # by content, in the order that it entered the pipeline
+        outcomes: dict[str, Sighting | PhotoError | None] = {}
         readers = ThreadPoolExecutor(_PARALLEL_READS if assignment.source.is_remote else 2)
 
-        def changed() -> Iterator[bytes]:
-            for fetched in readers.map(partial(_fetch, assignment.source), list(unread)):
+        def settle(photo: PendingPhoto, content: str, outcome: Sighting | PhotoError) -> None:
+            rows.fail(photo, outcome) if isinstance(outcome, PhotoError) else rows.add(photo, content, outcome)
+
+        def fetches() -> Iterator[Fetched]:
+            for part in in_parts(readers.map(partial(_fetch, assignment.source), list(unread)), _LOOKED_UP_TOGETHER):
+                rows.look_up(fetched[1] for fetched in part if isinstance(fetched, tuple))
+                yield from part
+
+        def unseen() -> Iterator[bytes]:
+            for fetched in fetches():
                 photo = unread.popleft()
                 if isinstance(fetched, PhotoError):
                     rows.fail(photo, fetched)
                 elif fetched is None:
                     rows.tally["vanished"] += 1
-                elif rows.still_holds(photo, fetched[1]):
+                elif rows.still_holds(photo, content := fetched[1]):
                     rows.keep(photo)
+                elif outcome := outcomes.get(content) or rows.seen_before(content):
+                    settle(photo, content, outcome)
                 else:
-                    in_pipeline.append((photo, fetched[1]))
-                    yield fetched[0]
+                    waiting.setdefault(content, []).append(photo)
+                    if len(waiting[content]) == 1:
+                        rows.tally["embedded"] += 1
+                        yield fetched[0]
                 if time.monotonic() > deadline:
                     return
 
         try:
-            for result in self._pipeline.process(changed(), recipe.quality, recipe.min_face):
-                photo, content = in_pipeline.popleft()
-                rows.fail(photo, result) if isinstance(result, PhotoError) else rows.add(photo, content, result)
+            for result in self._pipeline.process(unseen(), recipe.quality, recipe.min_face):
+                content = next(iter(waiting))
+                outcomes[content] = outcome = result if isinstance(result, PhotoError) else Sighting.of(result)
+                for photo in waiting.pop(content):
+                    settle(photo, content, outcome)
         finally:
             readers.shutdown(wait=False, cancel_futures=True)
         return _written(assignment, rows, len(photos) - len(unread), list(unread))
@@ -80,7 +97,7 @@ def _fetch(source: Source, photo: PendingPhoto) -> Fetched:
     except PhotoError as error:
         return error
     except MissingObjectError:
-        source.check()  # or a source that this machine cannot see would look like deleted photos
+        source.check(may_be_empty=True)  # or a source that this machine cannot see would look like deleted photos
         return None
     except StorageError as error:
         return PhotoError(Failure.ARCHIVED if isinstance(error, ArchivedError) else Failure.UNREADABLE, str(error))

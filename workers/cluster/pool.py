@@ -1,7 +1,10 @@
 """Long-lived Ray actors over a plain class, lent to one caller at a time."""
 
+import os
 import queue
-from collections.abc import Callable
+import threading
+import time
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import ray
@@ -12,6 +15,9 @@ from workers.cluster.runtime import result_of
 
 _START_SECONDS = 900  # to be placed on a node, download a pack and load it
 _START_ATTEMPTS = 3
+IDLE_SECONDS = 3600  # after which a shared actor ends itself
+
+Place = dict[str, Any]  # Ray's options for one actor
 
 
 class ActorLostError(ClusterError):
@@ -21,24 +27,44 @@ class ActorLostError(ClusterError):
 class _Host:
     """Builds its worker in a call of its own, so that errors in loading reach the caller as themselves."""
 
+    def __init__(self, shared: bool) -> None:
+        self._worker: Any = None
+        self._used = time.monotonic()
+        if shared:
+            threading.Thread(target=self._end_when_idle, daemon=True).start()
+
     def start(self, make: Callable[[], Any]) -> None:
-        self._worker = make()
+        self._used = time.monotonic()
+        self._worker = self._worker or make()
 
     def call(self, method: str, *arguments: Any) -> Any:
+        self._used = time.monotonic()
         return getattr(self._worker, method)(*arguments)
+
+    def _end_when_idle(self) -> None:
+        while (left := self._used + IDLE_SECONDS - time.monotonic()) > 0:
+            time.sleep(left)
+        os._exit(0)
+
+
+_RemoteHost: Any = ray.remote(_Host)
 
 
 class Actor:
-    """One actor, which is replaced by a new one when it is lost."""
+    """One actor, which is replaced by a new one when it is lost.
 
-    def __init__(self, make: Callable[[], Any], **resources: Any) -> None:
-        self._make = make
-        self._class: Any = ray.remote(**resources)(_Host)
+    With a `name` in its place it is shared: it outlives this process, and any other that gives that name gets it.
+    """
+
+    def __init__(self, make: Callable[[], Any], place: Place) -> None:
+        self._make, self._shared = make, "name" in place
+        sharing = {"namespace": "facedex", "lifetime": "detached", "get_if_exists": True} if self._shared else {}
+        self._class = _RemoteHost.options(**place, **sharing)
         self._stopped = False
         self._start()
 
     def call(self, method: str, *arguments: Any, timeout: float) -> Any:
-        self._wait_until_started()
+        self.wait_until_started()
         try:
             return result_of(self._handle.call.remote(method, *arguments), timeout)
         except (RayActorError, OutOfMemoryError, GetTimeoutError) as error:
@@ -48,10 +74,11 @@ class Actor:
 
     def stop(self) -> None:
         self._stopped = True
-        ray.kill(self._handle)
+        if not self._shared:
+            ray.kill(self._handle)
 
     def _start(self) -> None:
-        self._handle = self._class.remote()
+        self._handle = self._class.remote(self._shared)
         self._starting = self._handle.start.remote(self._make)
 
     def _replace(self) -> None:
@@ -60,7 +87,7 @@ class Actor:
         ray.kill(self._handle)
         self._start()
 
-    def _wait_until_started(self) -> None:
+    def wait_until_started(self) -> None:
         for _ in range(_START_ATTEMPTS):
             try:
                 result_of(self._starting, _START_SECONDS)
@@ -77,9 +104,9 @@ class Actor:
 class ActorPool:
     """A context manager. `call` blocks until an actor is free, and may be used from many threads."""
 
-    def __init__(self, make: Callable[[], Any], size: int) -> None:
-        self.size = size
-        self._actors = [Actor(make, num_cpus=1) for _ in range(size)]
+    def __init__(self, make: Callable[[], Any], places: Sequence[Place]) -> None:
+        self.size = len(places)
+        self._actors = [Actor(make, place) for place in places]
         self._free: queue.SimpleQueue[Actor] = queue.SimpleQueue()
         for actor in self._actors:
             self._free.put(actor)
@@ -90,6 +117,10 @@ class ActorPool:
     def __exit__(self, *_: object) -> None:
         for actor in self._actors:
             actor.stop()
+
+    def wait_until_started(self) -> None:
+        for actor in self._actors:
+            actor.wait_until_started()
 
     def call(self, method: str, *arguments: Any, timeout: float) -> Any:
         actor = self._free.get()

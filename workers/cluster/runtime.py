@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -10,37 +11,52 @@ from unittest import mock
 
 import ray
 from ray.exceptions import RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from schemas.errors import ClusterError, FacedexError
+from schemas.privacy import cluster_address
 
 _LEFT_OUT = ("start_api_server", "start_monitor", "start_log_monitor")
 # Or glibc returns each photo's buffers to the system, and the workers fault them in again for the next.
 _KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
 _OBJECT_STORE_BYTES = 256 << 20  # only file names and small arrays pass through it
 
-
-def cluster_address() -> str | None:
-    address = os.environ.get("RAY_ADDRESS", "")
-    return None if address in ("", "local") else address
+_connection, _turn, _users = ExitStack(), threading.Lock(), 0
 
 
 @contextmanager
 def connected() -> Iterator[None]:
-    """Have Ray running. A connection that was there before is left as it is."""
-    if ray.is_initialized():
+    """Have Ray running, until the last of those who overlap in asking for it is done."""
+    global _users
+    with _turn:
+        if not ray.is_initialized():
+            _connection.enter_context(_started())
+        _users += 1
+    try:
         yield
-        return
+    finally:
+        with _turn:
+            _users -= 1
+            if not _users:
+                _connection.close()
+
+
+def address() -> str:
+    """Where other processes can join the running cluster."""
+    return str(ray.get_runtime_context().gcs_address)
+
+
+@contextmanager
+def _started() -> Iterator[None]:
     quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
     with ExitStack() as stack:
         stack.callback(ray.shutdown)
-        if address := cluster_address():
+        if joined := cluster_address():
             try:
-                ray.init(address, **quiet)
+                ray.init(joined, **quiet)
             except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
                 cause = str(error).strip().splitlines()[0]
-                raise ClusterError(
-                    f"Cannot join Ray at {address}: {cause}\nUnset RAY_ADDRESS to run locally."
-                ) from None
+                raise ClusterError(f"Cannot join Ray at {joined}: {cause}\nUnset RAY_ADDRESS to run locally.") from None
         else:
             with private_head(), _for_children(_KEEP_MEMORY):
                 ray.init("local", include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES, **quiet)
@@ -70,13 +86,19 @@ def _for_children(variables: dict[str, str]) -> Iterator[None]:
             del os.environ[name]
 
 
-def nodes() -> list[dict[str, float]]:
-    """The resources of each live node that has cores."""
-    return [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]  # type: ignore[no-untyped-call]
+def nodes() -> dict[str, dict[str, float]]:
+    """The resources of each live node that has cores, by its id."""
+    alive = (node for node in ray.nodes() if node["Alive"])  # type: ignore[no-untyped-call]
+    return {node["NodeID"]: node["Resources"] for node in alive if node["Resources"].get("CPU")}
+
+
+def on_node(node: str) -> NodeAffinitySchedulingStrategy:
+    """Or anywhere else, if that node is gone."""
+    return NodeAffinitySchedulingStrategy(node, soft=True)
 
 
 def cores() -> int:
-    return int(sum(node["CPU"] for node in nodes()))
+    return int(sum(node["CPU"] for node in nodes().values()))
 
 
 def result_of(reference: Any, timeout: float | None = None) -> Any:

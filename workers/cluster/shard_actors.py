@@ -12,10 +12,12 @@ from index.search.filters import Filter
 from index.search.plan import fits
 from index.search.ranking import Neighbours
 from index.search.shard_set import ShardSet
+from index.store.blobs import prune_cache
 from index.store.view import View
-from schemas.arrays import Floats
+from schemas.arrays import Floats, Ints
 from schemas.errors import ClusterError
 from schemas.log import Shard
+from schemas.privacy import cluster_address
 from schemas.settings import Settings
 from workers.cluster import runtime
 from workers.cluster.pool import Actor, ActorLostError
@@ -32,12 +34,12 @@ class ShardActors:
         self._actors = [(actor, threading.Lock()) for actor in actors]
         self._threads = threads
 
-    def search(self, queries: Floats, k: int, only: Filter) -> Neighbours:
+    def search(self, queries: Floats, k: int, only: Filter, died: Ints) -> Neighbours:
         def ask(actor: Actor, turn: threading.Lock) -> Neighbours:
             with turn:
                 for _ in range(_ATTEMPTS):
                     try:
-                        found: Neighbours = actor.call("search", queries, k, only, timeout=_SEARCH_SECONDS)
+                        found: Neighbours = actor.call("search", queries, k, only, died, timeout=_SEARCH_SECONDS)
                         return found
                     except ActorLostError:
                         continue  # its replacement loads the same shards
@@ -52,10 +54,10 @@ def shard_actors(view: View, node_memory: int | None) -> Iterator[ShardActors]:
     """`node_memory` caps what each node is taken to have."""
     shards = view.snapshot.release.shards
     needed = sum(shard.memory for shard in shards) / 1e9
-    if not runtime.cluster_address() and not ray.is_initialized():
+    if not cluster_address() and not ray.is_initialized():
         raise ClusterError(_TOO_LARGE.format(needed, "this machine lacks", "Set RAY_ADDRESS to search it on a cluster"))
     with runtime.connected(), ExitStack() as stack:
-        nodes = runtime.nodes()
+        nodes = list(runtime.nodes().values())
         groups = _grouped(shards, max(1, len(nodes)))
         memory = int(min((min(node["memory"], node_memory or node["memory"]) for node in nodes), default=0))
         if not all(fits(sum(shard.memory for shard in group), memory) for group in groups):
@@ -65,15 +67,11 @@ def shard_actors(view: View, node_memory: int | None) -> Iterator[ShardActors]:
         actors = []
         for group in groups:
             # No cores are reserved, so that a lost node's shards can move in beside others.
-            actors.append(
-                Actor(
-                    partial(_load, view, group),
-                    num_cpus=0,
-                    memory=sum(shard.memory for shard in group),
-                    scheduling_strategy="SPREAD",
-                )
-            )
+            place = {"num_cpus": 0, "memory": sum(shard.memory for shard in group), "scheduling_strategy": "SPREAD"}
+            actors.append(Actor(partial(_load, view, view.dead, group), place))
             stack.callback(actors[-1].stop)
+        for actor in actors:
+            actor.wait_until_started()
         yield ShardActors(actors, stack.enter_context(ThreadPoolExecutor(4 * len(actors))))
 
 
@@ -84,5 +82,8 @@ def _grouped(shards: Sequence[Shard], count: int) -> list[list[Shard]]:
     return groups
 
 
-def _load(view: View, shards: list[Shard]) -> ShardSet:
-    return ShardSet(view, shards, Settings.load().cache)
+def _load(view: View, dead: Ints, shards: list[Shard]) -> ShardSet:
+    view.dead = dead  # a replacement may start after the files that listed them are gone
+    cache = Settings.load().cache
+    prune_cache(view.objects, view.snapshot.release.blobs, cache)
+    return ShardSet(view, shards, cache)

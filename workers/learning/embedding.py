@@ -56,13 +56,13 @@ def _main_faces(task: tuple[str, Sequence[Shot]]) -> tuple[Floats, Ints, Floats]
     pipeline = load_pipeline(model)
     vectors = np.zeros((len(shots), pipeline.embedder.dimension), np.float32)
     boxes, turns = np.zeros((len(shots), 4), np.int64), np.zeros(len(shots), np.float32)
-    for row, faces in enumerate(pipeline.process(_bytes_of(shots), Quality.OFF)):
+    for row, faces in enumerate(pipeline.process(bytes_of(shots), Quality.OFF)):
         if isinstance(faces, Faces) and len(faces):
             vectors[row], boxes[row], turns[row] = faces.vectors[0], faces.boxes[0], faces.measures.turn[0]
     return vectors, boxes, turns
 
 
-def _bytes_of(shots: Iterable[Shot]) -> Iterable[bytes]:
+def bytes_of(shots: Iterable[Shot]) -> Iterable[bytes]:
     for number, (path, case, box) in enumerate(shots):
         try:
             data = path.read_bytes()

@@ -11,7 +11,7 @@ def best_threshold(scores: Floats, same: Mask) -> float:
     """The cut, halfway between two scores, that gets the most pairs right."""
     scores, same = scores[np.isfinite(scores)], same[np.isfinite(scores)]
     order = np.argsort(scores, kind="stable")
-    edges = np.concatenate([[-1], scores[order], [1]])
+    edges = np.concatenate([[scores.min(initial=-1)], scores[order], [scores.max(initial=1)]])
     gains = np.concatenate([[0], np.cumsum(np.where(same[order], -1, 1))]).astype(float)
     gains[1:-1][np.diff(edges)[1:-1] == 0] = -np.inf  # no cut lies between equal scores
     cut = int(gains.argmax())

@@ -14,6 +14,7 @@ from schemas.errors import InputError
 from schemas.results import HardCase, IdentifyScores, PairScores
 from workers.learning.embedding import MainFaces, Shot
 from workers.learning.hard_cases import HARD_CASES
+from workers.learning.joint_bayes import JointBayes
 from workers.learning.metrics import cross_validated, roc, true_rates
 from workers.learning.pair_list import Pair
 from workers.learning.ranks import Distractors, Ranks, rank_probes
@@ -36,7 +37,7 @@ class Evaluator:
         a, b = at.reshape(-1, 2).T
         same = np.array([pair.same for pair in pairs])
         faces = self._faces(paths)
-        scores = np.einsum("ij,ij->i", faces.vectors[a], faces.vectors[b])
+        scores = self._scores(faces.vectors[a], faces.vectors[b])
         scores[~(faces.found[a] & faces.found[b])] = -np.inf
         if folds and folds > 1:
             fold_of = np.arange(len(pairs)) * folds // len(pairs)
@@ -45,7 +46,7 @@ class Evaluator:
         right, threshold = cross_validated(scores, same, fold_of)
 
         def accepted(chosen: Ints, spoiled: MainFaces) -> Mask:
-            kept: Mask = spoiled.found & ((faces.vectors[a[same][chosen]] * spoiled.vectors).sum(axis=1) >= threshold)
+            kept: Mask = spoiled.found & (self._scores(faces.vectors[a[same][chosen]], spoiled.vectors) >= threshold)
             return kept
 
         profile = (faces.profile[a] | faces.profile[b])[same]
@@ -77,7 +78,7 @@ class Evaluator:
 
         People with one photo are the distractors, unless `distractors` is a folder of other photos.
         """
-        paths, people = _by_person(photos)
+        paths, people = by_person(photos)
         first = np.diff(people, prepend=-1) != 0
         several = np.bincount(people)[people] > 1
         if (first & several).sum() < 2:
@@ -136,6 +137,12 @@ class Evaluator:
         ]
         return result, Findings(curves, {"Someone else ranked first": mistakes})
 
+    def _scores(self, a: Floats, b: Floats) -> Floats:
+        """Cosines, or log-likelihood ratios for a Joint Bayesian pack."""
+        model = JointBayes.of_pack(self.model)
+        scores = model.ratio(model.before_head(a), model.before_head(b)) if model else np.einsum("ij,ij->i", a, b)
+        return np.asarray(scores, np.float32)
+
     def _faces(self, paths: np.ndarray) -> MainFaces:
         return MainFaces.of([Shot(path) for path in paths], self.model, self.run)
 
@@ -169,7 +176,7 @@ def _photos_under(folder: Path) -> np.ndarray:
     return np.array(sorted(folder / entry.key for entry in source.photos(Counter())), object)
 
 
-def _by_person(folder: Path) -> tuple[np.ndarray, Ints]:
+def by_person(folder: Path) -> tuple[np.ndarray, Ints]:
     """The photos in order, and a rising number for the top folder that each is in."""
     paths = np.array([path for path in _photos_under(folder) if path.parent != folder], object)
     tops = np.array([path.relative_to(folder).parts[0] for path in paths], object)

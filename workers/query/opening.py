@@ -7,12 +7,14 @@ import psutil
 
 from index.search.plan import fits
 from index.search.searcher import Searcher
+from index.store.blobs import prune_cache
 from index.store.view import View
 from schemas.settings import Settings
 
 
 @contextmanager
 def open_searcher(view: View, settings: Settings) -> Iterator[Searcher]:
+    prune_cache(view.objects, view.snapshot.release.blobs, settings.cache)
     memory = settings.search_memory or psutil.virtual_memory().total
     if fits(sum(shard.memory for shard in view.snapshot.release.shards), memory):
         yield Searcher(view, settings.cache)

@@ -1,45 +1,55 @@
 """Searching and comparing by photo."""
 
+import io
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from index.search.thresholds import threshold_for
-from index.store.objects import open_objects
 from schemas.arrays import Floats
-from schemas.errors import InputError, PhotoError, StorageError
+from schemas.errors import InputError, PhotoError
 from schemas.log import Recipe, Snapshot
-from schemas.options import Failure, Quality
+from schemas.options import Device, Quality
 from schemas.results import Comparison, FaceResult, QueryResult
 from schemas.settings import Settings
 from workers.enrolment import gallery_pack
-from workers.vision.photo import check_size
+from workers.query.photo_files import read_photo
 from workers.vision.pipeline import Faces, Pipeline
+
+_WARM_FACES = 5
 
 
 class Probes:
     """Turns probe photos into faces as the gallery's own were, except that poor faces are embedded too."""
 
-    def __init__(self, recipe: Recipe, settings: Settings) -> None:
-        pipeline = Pipeline(gallery_pack(recipe, settings.model), settings.cache, settings.device, os.cpu_count() or 1)
+    def __init__(self, recipe: Recipe, settings: Settings, lasting: bool = False) -> None:
+        """Left to choose, only a `lasting` process takes a GPU: starting on one is slower than a few photos."""
+        device = settings.device if lasting or settings.device is Device.CUDA else Device.CPU
+        pipeline = Pipeline(gallery_pack(recipe, settings.model), settings.cache, device, os.cpu_count() or 1)
         level = Quality.STANDARD if recipe.quality is Quality.OFF else recipe.quality
+        self._embedder = pipeline.embedder
         self._process = partial(pipeline.process, level=level, min_face=recipe.min_face, embed_rejected=True)
 
-    def faces(self, photos: Iterable[str]) -> Iterator[Faces | PhotoError]:
-        for photo in photos:
-            try:
-                yield from self._process([_read(photo)])
-            except PhotoError as error:
-                yield error
+    def warm_up(self) -> None:
+        """Networks compile on first use."""
+        Image.new("RGB", (256, 256)).save(blank := io.BytesIO(), "JPEG")
+        self.of_bytes([blank.getvalue()])
+        self._embedder.embed([np.zeros((self._embedder.side, self._embedder.side, 3), np.uint8)] * _WARM_FACES)
+
+    def of_bytes(self, photos: Iterable[bytes]) -> list[Faces | PhotoError]:
+        return list(self._process(photos))
+
+    def of_files(self, photos: Iterable[str]) -> list[Faces | PhotoError]:
+        read = map(read_photo, photos)
+        return [data if isinstance(data, PhotoError) else self.of_bytes([data])[0] for data in read]
 
 
 def search_photos(
-    probes: Probes, photos: Sequence[str], search: Callable[[Floats], list[FaceResult]]
+    photos: Sequence[str], found: Sequence[Faces | PhotoError], search: Callable[[Floats], list[FaceResult]]
 ) -> list[QueryResult]:
-    found = list(probes.faces(photos))
     vectors = [faces.vectors for faces in found if isinstance(faces, Faces)]
     answers = iter(search(np.concatenate(vectors)) if vectors else ())
     results = []
@@ -60,26 +70,19 @@ def search_photos(
     return results
 
 
-def compare_photos(probes: Probes, a: str, b: str, snapshot: Snapshot, fmr: float) -> Comparison:
-    vectors = []
-    for photo, faces in zip((a, b), probes.faces((a, b)), strict=True):
-        if isinstance(faces, PhotoError):
-            raise InputError(f"Cannot compare {photo} ({faces}).")
-        if not len(faces):
-            raise InputError(f"No face was found in {photo}.")
-        vectors.append(faces.vectors[0])
-    score = round(min(1.0, float(vectors[0] @ vectors[1])), 6)
+def compare_photos(
+    photos: Sequence[str], found: Sequence[Faces | PhotoError], snapshot: Snapshot, fmr: float
+) -> Comparison:
+    a, b = map(main_vector, photos, found)
+    score = round(min(1.0, float(a @ b)), 6)
     threshold = threshold_for(snapshot, fmr, faces=1)
     return Comparison(score=score, match=score >= threshold.threshold, **threshold.model_dump())
 
 
-def _read(photo: str) -> bytes:
-    try:
-        if photo.startswith("s3://"):
-            folder, _, name = photo.rpartition("/")
-            return open_objects(folder).get(name)
-        path = Path(photo).expanduser()
-        check_size(path.stat().st_size)
-        return path.read_bytes()
-    except (OSError, StorageError) as error:
-        raise PhotoError(Failure.UNREADABLE, getattr(error, "strerror", None) or str(error)) from None
+def main_vector(photo: str, faces: Faces | PhotoError) -> Floats:
+    if isinstance(faces, PhotoError):
+        raise InputError(f"Cannot use {photo} ({faces}).")
+    if not len(faces):
+        raise InputError(f"No face was found in {photo}.")
+    vector: Floats = faces.vectors[0]
+    return vector

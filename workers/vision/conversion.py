@@ -87,21 +87,21 @@ def graph_facts(network: Path, cache: Path) -> GraphFacts:
     return GraphFacts(*json.loads(cached(cache / "onnx" / f"{file_digest(network)[:16]}.json", inspect).read_text()))
 
 
+def export_onnx(network: "Module", side: int, target: Path, any_size: bool = False) -> None:
+    import torch
+
+    axes = {0: "batch", 2: "height", 3: "width"} if any_size else {0: "batch"}
+    with warnings.catch_warnings(action="ignore"):
+        # The tracing exporter needs no further package and takes a fraction of the time.
+        example = (torch.zeros(2, 3, side, side),)
+        torch.onnx.export(
+            network.eval(), example, str(target), input_names=["image"], dynamic_axes={"image": axes}, dynamo=False
+        )
+
+
 def _exported(cache: Path, name: str, make: Callable[[], "Module"], side: int, any_size: bool = False) -> Path:
     def export(target: Path) -> None:
-        import torch
-
         logger.info("Converting %s to ONNX, once for this machine", name)
-        axes = {0: "batch", 2: "height", 3: "width"} if any_size else {0: "batch"}
-        with warnings.catch_warnings(action="ignore"):
-            # The tracing exporter needs no further package and takes a fraction of the time.
-            torch.onnx.export(
-                make().eval(),
-                (torch.zeros(1, 3, side, side),),
-                str(target),
-                input_names=["image"],
-                dynamic_axes={"image": axes},
-                dynamo=False,
-            )
+        export_onnx(make(), side, target, any_size)
 
     return cached(cache / "onnx" / f"{name}.onnx", export)

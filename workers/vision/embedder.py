@@ -15,7 +15,7 @@ from workers.vision.packs import Layout, Pack
 from workers.vision.photo import Photo
 
 _GREY = (127.5, 127.5, 127.5)
-_FEEDS: dict[Layout, Feed] = {
+FEEDS: dict[Layout, Feed] = {
     "arcface": Feed(112, mean=_GREY, spread=127.5),
     "facenet": Feed(160, mean=_GREY, spread=128),
     "dlib": Feed(150, mean=(122.782, 117.001, 104.298), spread=256),
@@ -29,14 +29,14 @@ _TEMPLATES: dict[Layout, Floats | None] = {
 
 class Embedder:
     def __init__(self, pack: Pack, engine: Engine, cache: Path) -> None:
-        feed, onnx = _FEEDS[pack.layout], pack.embedder.fetch(cache)
+        feed, onnx = FEEDS[pack.layout], pack.embedder.fetch(cache)
         if pack.layout == "arcface":
             facts = graph_facts(onnx, cache)
             feed = replace(Feed(feed.side) if facts.normalises else feed, batch=facts.batch and 1)
-        else:
+        elif onnx.suffix != ".onnx":
             onnx = (dlib_onnx if pack.layout == "dlib" else facenet_onnx)(onnx, cache)
+        self.onnx, self.feed, self.layout = onnx, feed, pack.layout
         self._network = engine.load(onnx, feed)
-        self._template = _TEMPLATES[pack.layout]
         self.side = feed.side or 0
         outputs = self._network(np.zeros((1, self.side, self.side, 3), np.uint8))
         if outputs[0].size != outputs[0].shape[1]:
@@ -44,15 +44,10 @@ class Embedder:
         self.dimension = outputs[0].size
 
     def crops(self, photos: Sequence[Photo], faces: Detections) -> list[Pixels]:
-        """`photos` has the photo of each face."""
-        if self._template is None:
-            matrices = box_transforms(faces.boxes, self.side)
-        else:
-            matrices = alignments(faces.landmarks, self._template)
-        return [photo.warp(matrix, self.side) for photo, matrix in zip(photos, matrices, strict=True)]
+        return crops_for(self.layout, photos, faces)
 
-    def embed(self, crops: list[Pixels]) -> Floats:
-        if not crops:
+    def embed(self, crops: Sequence[Pixels]) -> Floats:
+        if not len(crops):
             return np.empty((0, self.dimension), np.float32)
         vectors = self._network(np.stack(crops))[0].reshape(len(crops), -1)
         lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
@@ -60,3 +55,10 @@ class Embedder:
             raise ModelError("The pack's embedder gives vectors that are zero or not numbers. Check its weights.")
         units: Floats = vectors / lengths
         return units
+
+
+def crops_for(layout: Layout, photos: Sequence[Photo], faces: Detections) -> list[Pixels]:
+    """`photos` has the photo of each face."""
+    side, template = FEEDS[layout].side or 0, _TEMPLATES[layout]
+    matrices = box_transforms(faces.boxes, side) if template is None else alignments(faces.landmarks, template)
+    return [photo.warp(matrix, side) for photo, matrix in zip(photos, matrices, strict=True)]

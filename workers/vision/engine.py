@@ -1,7 +1,9 @@
 """An engine runs a network on a batch, and does nothing else."""
 
+import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Protocol
 
@@ -24,16 +26,37 @@ class Feed:
 
 
 class Engine(Protocol):
+    group_pixels: int  # of the photos whose work is best batched together
+    lanes: int  # groups to work on side by side, so that decoding overlaps with the networks
+
     def load(self, onnx: Path, feed: Feed) -> Network: ...
 
 
-def require_device(device: Device) -> None:
+def chosen_device(device: Device) -> Device:
+    """CPU or CUDA. Asking for CUDA where there is none is an error, and never a quiet fall to the CPU."""
+    if device is not Device.CPU and _has_cuda():
+        return Device.CUDA
     if device is Device.CUDA:
-        raise ModelError("This release runs networks on the CPU only. Leave out --device cuda.")
+        raise ModelError("torch sees no CUDA GPU on this machine. Check the driver, or leave out --device cuda.")
+    return Device.CPU
 
 
 def open_engine(device: Device, threads: int) -> Engine:
-    require_device(device)
+    if chosen_device(device) is Device.CUDA:
+        from workers.vision.torch_engine import TorchEngine
+
+        return TorchEngine("cuda")
     from workers.vision.openvino_engine import OpenVinoEngine
 
     return OpenVinoEngine(threads)
+
+
+@cache
+def _has_cuda() -> bool:
+    try:
+        ctypes.CDLL("libcuda.so.1")  # with no driver, this saves the seconds that importing torch takes
+    except OSError:
+        return False
+    import torch
+
+    return torch.cuda.is_available()

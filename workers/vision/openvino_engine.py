@@ -18,6 +18,8 @@ _LIGHT_BYTES, _LIGHT_BATCH, _FACE_SIDE = 16 << 20, 4, 112
 
 
 class OpenVinoEngine:
+    group_pixels, lanes = 4_000_000, 1
+
     def __init__(self, threads: int) -> None:
         self._core = ov.Core()
         self._config = {

@@ -5,7 +5,7 @@ import tomllib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, cast, get_args
 
 from schemas.errors import ModelError
 from workers.vision.weights import Download, LocalFile, Weights, from_hub, in_package
@@ -67,12 +67,12 @@ def _from_folder(folder: Path) -> Pack:
             raise ModelError(f"{path} needs {key} = {wanted} under [{section}].")
         return value
 
-    entry("embedder", "kind", "arcface")
+    layout = cast(Layout, entry("embedder", "kind", *get_args(Layout)))
     with_yunet = entry("detector", "kind", "yunet", "mtcnn") == "yunet"
     return Pack(
         name=str(fields.get("name", folder.name)),
         location=str(folder),
-        layout="arcface",
+        layout=layout,
         embedder=LocalFile(folder / entry("embedder", "file")),
         yunet=LocalFile(folder / entry("detector", "file")) if with_yunet else None,
     )

@@ -1,7 +1,9 @@
 """From a photo's bytes to its faces: decode, detect, align, filter, embed."""
 
 import itertools
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +15,7 @@ from schemas.errors import PhotoError
 from schemas.options import Device, Quality, Rejection
 from workers.vision.conversion import mtcnn_onnx
 from workers.vision.embedder import Embedder
-from workers.vision.engine import open_engine
+from workers.vision.engine import Engine, open_engine
 from workers.vision.geometry import Detections, by_prominence, unnested
 from workers.vision.mtcnn import Mtcnn
 from workers.vision.packs import Pack
@@ -25,7 +27,8 @@ MIN_FACE = 40  # px
 MAX_FACES = 1000  # embedded from one photo; the least prominent of the rest are rejected
 _MIN_FACE_SHARE = 0.02  # of the long side, for the first look at a large photo
 _LAST_LOOK = 2 / 3  # of the smallest wanted face: in a crowd, a detector at its very limit would miss a few
-_GROUP_PHOTOS, _GROUP_PIXELS = 32, 4_000_000
+_GROUP_PHOTOS = 32
+_NEAR = 1.25  # sizes within this factor count as alike
 
 
 @dataclass(frozen=True)
@@ -49,9 +52,9 @@ class Faces:
 class Pipeline:
     """Holds a pack's loaded networks. One thread may use it at a time."""
 
-    def __init__(self, pack: Pack, cache: Path, device: Device = Device.AUTO, threads: int = 1) -> None:
+    def __init__(self, pack: Pack, cache: Path, device: Device | Engine = Device.AUTO, threads: int = 1) -> None:
         cv2.setNumThreads(1)  # its calls here are too small to share out
-        engine = open_engine(device, threads)
+        self._engine = engine = open_engine(device, threads) if isinstance(device, Device) else device
         self.detector = (
             YuNet(engine, pack.yunet.fetch(cache), cache) if pack.yunet else Mtcnn(engine, mtcnn_onnx(cache))
         )
@@ -71,8 +74,15 @@ class Pipeline:
             except PhotoError as error:  # damage shows only in decoding, and must cost no other photo
                 return [error.with_traceback(None)] if len(group) == 1 else [results([each])[0] for each in group]
 
-        for group in _groups(photos):
-            yield from results(group)
+        groups, lanes = _groups(photos, self._engine.group_pixels), self._engine.lanes
+        if lanes == 1:
+            yield from itertools.chain.from_iterable(map(results, groups))
+            return
+        with ThreadPoolExecutor(lanes) as threads:
+            running = deque(threads.submit(results, group) for group in itertools.islice(groups, lanes))
+            while running:
+                running.extend(threads.submit(results, group) for group in itertools.islice(groups, 1))
+                yield from running.popleft().result()
 
     def detect(self, photos: Sequence[Photo], min_face: int | None = None) -> list[Detections]:
         """Each photo's faces, the main one first. Without `min_face`, a large photo gets a coarse look first."""
@@ -80,11 +90,11 @@ class Pipeline:
         sizes = [min_face or max(MIN_FACE, _MIN_FACE_SHARE * photo.long_side) for photo in photos]
         found = []
         for photo, wanted, faces in zip(photos, sizes, self.detector.detect(photos, sizes), strict=True):
-            if not len(faces) and wanted > 1.25 * finest:  # "no face" deserves a second opinion
+            if not len(faces) and wanted > _NEAR * finest:  # "no face" deserves a second opinion
                 wanted = max(finest, wanted / 1.5)
                 (faces,) = self.detector.detect([photo], [wanted])
             # A face near the limit of a look suggests that there are others beyond it.
-            while wanted > 1.25 * finest and ((faces.sizes < 1.25 * wanted) & (faces.sizes >= finest)).any():
+            while wanted > _NEAR * finest and ((faces.sizes < _NEAR * wanted) & (faces.sizes >= finest)).any():
                 wanted = max(_LAST_LOOK * finest, wanted / 2)
                 faces = unnested(Detections.joined([*self.detector.detect([photo], [wanted]), faces]))
             order = by_prominence(faces, photo.size)
@@ -124,7 +134,7 @@ class Pipeline:
         ]
 
 
-def _groups(photos: Iterable[bytes]) -> Iterator[list[Photo | PhotoError]]:
+def _groups(photos: Iterable[bytes], most_pixels: int) -> Iterator[list[Photo | PhotoError]]:
     group: list[Photo | PhotoError] = []
     pixels = 0
     for data in photos:
@@ -133,7 +143,7 @@ def _groups(photos: Iterable[bytes]) -> Iterator[list[Photo | PhotoError]]:
             pixels += photo.pixels
         except PhotoError as error:
             group.append(error.with_traceback(None))  # a traceback would keep the bytes alive
-        if len(group) >= _GROUP_PHOTOS or pixels >= _GROUP_PIXELS:
+        if len(group) >= _GROUP_PHOTOS or pixels >= most_pixels:
             yield group
             group, pixels = [], 0
     if group:

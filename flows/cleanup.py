@@ -1,0 +1,48 @@
+"""The cleanup flow: fold copies, review labels, purge what is dead, and delete what nothing needs."""
+
+import math
+import time
+from functools import partial
+
+from prefect import flow
+
+from flows.running import as_tasks, report
+from index.store.blobs import prune_cache
+from index.store.log import Log
+from index.store.objects import Objects, open_objects
+from index.upkeep.cleaning import clean, rehearse
+from schemas.results import CleanupSummary
+from schemas.settings import Settings
+from workers.cluster.mapping import cluster_map, on_every_node
+
+_WORTH_A_LOCAL_RAY = 3  # shards; with fewer, FAISS's own threads keep the cores busy
+
+
+@flow(name="cleanup")
+def cleanup(
+    gallery: str | None = None, dry_run: bool = False, unseen_for: str | None = None, grace: str | None = None
+) -> CleanupSummary:
+    """Keep the gallery true and small. Durations are written as 90s, 30m, 12h or 365d."""
+    started = time.monotonic()
+    settings = Settings.load(gallery=gallery, unseen_for=unseen_for, grace=grace)
+    objects = open_objects(settings.gallery)
+    shards = len(Log(objects).require().release.shards)
+    if dry_run:
+        summary = rehearse(objects, settings)
+    else:
+        with cluster_map(least_tasks=2 if shards >= _WORTH_A_LOCAL_RAY else math.inf) as run:
+            summary = clean(objects, as_tasks(run), settings)
+            on_every_node(partial(_prune, objects))
+    summary.seconds = round(time.monotonic() - started, 2)
+    report("cleanup-summary", summary)
+    return summary
+
+
+def _prune(objects: Objects) -> None:
+    prune_cache(objects, Log(objects).require().release.blobs, Settings.load().cache)
+
+
+if __name__ == "__main__":
+    from flows.cli.app import main
+
+    main("cleanup")

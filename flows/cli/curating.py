@@ -1,0 +1,173 @@
+"""The commands that correct a gallery and keep it true."""
+
+import getpass
+import logging
+import os
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from flows.cli.options import DeviceFlag, Fpir, Gallery, Json, Model
+from flows.cli.output import show
+from schemas.errors import FacedexError, GalleryError, NotFoundError, StorageError, UsageError
+
+if TYPE_CHECKING:
+    from index.store.objects import Objects
+    from schemas.results import Hit, Receipt
+    from schemas.settings import Settings
+
+Faces = Annotated[list[str] | None, Option("--face", metavar="ID", help="A face id. May be repeated.")]
+
+logger = logging.getLogger(__name__)
+
+
+def label(
+    name: Annotated[str, Option("--as", metavar="NAME", help="The identity. With --face, '' takes the label away.")],
+    face: Faces = None,
+    identity: Annotated[str | None, Option(metavar="OLD", help="Rename this identity, or merge it into NAME.")] = None,
+    gallery: Gallery = None,
+    json: Json = False,
+) -> None:
+    """Set, rename or merge identities. A later ingest does not undo this."""
+    from index.store.job import Job
+    from index.store.labels import identity_name
+    from index.store.objects import open_objects
+    from index.upkeep.labelling import label_faces, rename_identity
+    from schemas.settings import Settings
+
+    name = identity_name(name)
+    if bool(face) == bool(identity):
+        raise UsageError("Give either --face ID or --identity OLD.")
+    if identity and not name:
+        raise UsageError("--as needs a name. To remove a person, use `facedex erase`.")
+    with Job(open_objects(Settings.load(gallery=gallery).gallery)) as job:
+        show(
+            label_faces(job, face, name or None) if face else rename_identity(job, identity_name(identity or ""), name),
+            json,
+        )
+
+
+def erase(
+    identity: Annotated[str | None, Option(metavar="NAME", help="All faces of this identity.")] = None,
+    photo: Annotated[str | None, Option(metavar="URI", help="All faces in this photo.")] = None,
+    face: Faces = None,
+    like: Annotated[str | None, Option(metavar="PHOTO", help="All faces that match this photo's main face.")] = None,
+    yes: Annotated[bool, Option("--yes", help="With --like: erase the matches, and not only list them.")] = False,
+    fpir: Fpir = None,
+    gallery: Gallery = None,
+    model: Model = None,
+    device: DeviceFlag = None,
+    json: Json = False,
+) -> None:
+    """Remove people from answers now, and for good. `cleanup` then purges their bytes."""
+    if sum(map(bool, (identity, photo, face, like))) != 1:
+        raise UsageError("Give one of --identity, --photo, --face and --like.")
+    from index.store.job import Job
+    from index.store.labels import identity_name
+    from index.store.objects import open_objects
+    from index.upkeep import erasure
+    from schemas.settings import Settings
+    from workers.query.erasing import receipt_for, require_found
+    from workers.query.opening import open_searcher
+
+    settings = Settings.load(gallery=gallery, model=model, device=device, fpir=fpir)
+    if like:
+        hits = _lookalikes(like, settings)
+        if not yes or not hits:
+            show(_nothing_erased(hits), json)
+            logger.info("Nothing was erased.%s", " Add --yes to erase these faces." if hits else "")
+            return
+        face = [hit.face_id for hit in hits]
+    paths = (
+        [photo, *(spell(os.path.expanduser(photo)) for spell in (os.path.abspath, os.path.realpath))] if photo else []
+    )
+    with Job(open_objects(settings.gallery)) as job:
+        erased = erasure.erase(job, erasure.Target([identity_name(identity)] if identity else [], paths, face or []))
+        require_found(erased, f"identity {identity!r}" if identity else f"photo {photo}" if photo else "such face")
+        audit(job.objects, "erase", (each["face_id"] for each in erased.faces))
+        job.refresh()
+        try:
+            with open_searcher(job.view, settings) as searcher:
+                receipt = receipt_for(erased, searcher, settings.fpir)
+        except FacedexError as error:
+            logger.warning("The erasure is done, but other appearances were not looked for. %s", error)
+            receipt = receipt_for(erased, None, settings.fpir)
+    show(receipt, json)
+    if unknown := set(face or ()) - set(receipt.face_ids):
+        raise NotFoundError(f"The gallery has no face {min(unknown)}; the others were erased.")
+    logger.info("They are out of every answer. To purge the stored bytes now: facedex cleanup --grace 0s")
+
+
+def cleanup(
+    dry_run: Annotated[bool, Option("--dry-run", help="Report what a real run would do, and change nothing.")] = False,
+    unseen_for: Annotated[
+        str | None, Option(metavar="365d", help="Erase identities that were neither enrolled nor matched in this time.")
+    ] = None,
+    grace: Annotated[
+        str | None, Option(metavar="1h", help="How long replaced files stay for running readers. 0s purges now.")
+    ] = None,
+    gallery: Gallery = None,
+    json: Json = False,
+) -> None:
+    """Fold duplicates, review labels, purge erased and replaced faces, and delete unused files."""
+    from flows.cleanup import cleanup as flow
+    from flows.running import start
+
+    summary = start(flow, gallery, dry_run, unseen_for, grace)
+    show(summary, json)
+    if not summary.erasures_purged:
+        logger.info(
+            "Erased faces are still in files that the grace time, a job or a query worker holds. Run this again later."
+        )
+
+
+def check(gallery: Gallery = None, json: Json = False) -> None:
+    """Verify every file against the log."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    from index.store.objects import open_objects
+    from index.upkeep.checking import check_gallery
+    from schemas.settings import Settings
+
+    settings = Settings.load(gallery=gallery)
+    with ThreadPoolExecutor() as threads:
+        summary = check_gallery(open_objects(settings.gallery), threads.map, settings.cache)
+    show(summary, json)
+    if not summary.ok:
+        raise GalleryError(f"The gallery has {len(summary.problems)} problem(s).")
+
+
+def audit(objects: "Objects", command: str, faces: Iterable[str]) -> None:
+    from index.store.audit import AuditLog
+
+    log = AuditLog(objects)
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        user = str(os.getuid())
+    log.record(f"user:{user}", command, faces)
+    try:
+        log.flush()
+    except StorageError as error:
+        logger.warning("This is not in the audit log. %s", error)
+
+
+def _lookalikes(photo: str, settings: "Settings") -> list["Hit"]:
+    from index.store.view import View
+    from workers.query.erasing import lookalikes
+    from workers.query.opening import open_searcher
+    from workers.query.probes import Probes, main_vector
+
+    view = View.open(settings.gallery)
+    (faces,) = Probes(view.snapshot.recipe, settings).of_files([photo])
+    with open_searcher(view, settings) as searcher:
+        return lookalikes(searcher, main_vector(photo, faces), settings.fpir)
+
+
+def _nothing_erased(hits: list["Hit"]) -> "Receipt":
+    from schemas.results import Receipt
+
+    return Receipt(
+        faces_erased=0, face_ids=[], identities=[], source_photos=[], photos_still_listed=[], likely_appearances=hits
+    )

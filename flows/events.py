@@ -1,0 +1,45 @@
+"""The event flow: ingest just the photos that hints name. The source, not the hint, says what became of each."""
+
+import os
+from functools import lru_cache
+
+from prefect import flow
+
+from flows.ingest import synchronise
+from flows.running import report
+from index.store import inbox
+from index.store.job import Job
+from index.store.labels import Labels
+from index.store.objects import open_objects
+from index.store.sources import Source
+from schemas.results import IngestSummary
+from schemas.settings import Settings
+from workers.enrolment import gallery_pack
+
+_PHOTOS_A_BATCH = 10_000
+
+
+@flow(name="ingest-events")
+def ingest_events(source: str, gallery: str | None = None, photos: list[str] | None = None) -> IngestSummary:
+    """Ingest one batch of the gallery's inbox, and these photos. Those outside the source are ignored."""
+    settings = Settings.load(gallery=gallery, warm_actors=True)
+    watched, objects = Source(source, settings.gallery), open_objects(settings.gallery)
+    hints, hinted = inbox.take(objects, _PHOTOS_A_BATCH)
+    only = sorted(filter(watched.may_hold, {*hinted, *(photos or ())}))
+    with Job(objects) as job:
+        gallery_pack(job.head.recipe, settings.model)
+        summary = synchronise(job, watched, _labels(settings.labels, watched.prefix), settings, only)
+    for key in hints:
+        objects.delete(key)
+    report("ingest-events-summary", summary)
+    return summary
+
+
+def _labels(spec: str | None, prefix: str) -> Labels:
+    return _read_labels(spec, prefix, spec and os.path.isfile(spec) and os.stat(spec).st_ctime_ns)
+
+
+@lru_cache(maxsize=1)
+def _read_labels(spec: str | None, prefix: str, changed: object) -> Labels:
+    """A long CSV file would otherwise cost more than the batch."""
+    return Labels(spec, prefix)

@@ -1,0 +1,1 @@
+"""Turning changes at a source into ingests, with nobody running a command."""

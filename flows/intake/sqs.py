@@ -1,0 +1,48 @@
+"""Moving bucket notifications from an SQS queue into the gallery's inbox."""
+
+import logging
+import time
+from typing import Any
+
+from index.parallel import in_parts
+from index.store import inbox
+from index.store.bucket import aws_client, aws_errors
+from index.store.notifications import photos_in
+from index.store.objects import Objects
+from index.store.sources import Source
+from schemas.errors import InputError
+
+_MOST_MESSAGES, _MOST_SECONDS = 1000, 0.5  # in one batch
+_A_CALL = 10  # SQS's limit
+_WAIT_SECONDS = 5
+
+logger = logging.getLogger(__name__)
+
+
+def relay(url: str, source: Source, objects: Objects) -> bool:
+    """Move one batch, and say if there was one. Messages are deleted only when the inbox holds them."""
+    with aws_errors(f"Cannot read the queue {url}"):
+        messages = _gathered(url)
+        photos = []
+        for message in messages:
+            try:
+                photos += photos_in(message["Body"])
+            except InputError as error:
+                logger.warning("%s It is set aside as %s", error, inbox.set_aside(objects, message["Body"].encode()))
+        inbox.post(objects, filter(source.may_hold, photos))
+        for part in in_parts(messages, _A_CALL):  # one that fails to be deleted comes again, which is harmless
+            entries = [{"Id": str(at), "ReceiptHandle": each["ReceiptHandle"]} for at, each in enumerate(part)]
+            aws_client("sqs").delete_message_batch(QueueUrl=url, Entries=entries)
+    return bool(messages)
+
+
+def _gathered(url: str) -> list[dict[str, Any]]:
+    def received(wait: int) -> list[dict[str, Any]]:
+        reply = aws_client("sqs").receive_message(QueueUrl=url, MaxNumberOfMessages=_A_CALL, WaitTimeSeconds=wait)
+        return list(reply.get("Messages", []))
+
+    messages = more = received(_WAIT_SECONDS)
+    deadline = time.monotonic() + _MOST_SECONDS
+    while more and len(messages) < _MOST_MESSAGES and time.monotonic() < deadline:
+        messages = messages + (more := received(0))
+    return messages

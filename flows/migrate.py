@@ -1,0 +1,128 @@
+"""The migrate flow: embed every face with another pack, index them, and switch in one commit."""
+
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from prefect import flow
+
+from flows.progress import progress
+from flows.running import as_tasks, report
+from index.parallel import MapFunction, in_parts
+from index.search.build import make_release
+from index.search.calibration import calibrate
+from index.store import receipts
+from index.store.job import Job
+from index.store.objects import open_objects
+from index.store.view import Stretch, View
+from schemas.errors import InputError
+from schemas.log import Change, Recipe, Release, Snapshot, TableFile
+from schemas.options import Device
+from schemas.results import MigrateSummary
+from schemas.settings import Settings
+from workers.cluster.mapping import cluster_map
+from workers.enrolment import model_of
+from workers.query.photo_files import photo_exists
+from workers.reembedding import Reembedding
+from workers.vision.packs import find_pack
+from workers.vision.pipeline import Pipeline
+
+_ROWS_A_TASK, _TASKS_AT_ONCE = 512, 256
+_TASKS_WORTH_A_RAY = 4
+_NAMED = 10
+
+
+@flow(name="migrate")
+def migrate(model: str, gallery: str | None = None, device: Device | None = None) -> MigrateSummary:
+    """Move a gallery to another pack. The old one serves until the new one is whole."""
+    started = time.monotonic()
+    settings = Settings.load(gallery=gallery, device=device)
+    pack = find_pack(model)
+    with Job(open_objects(settings.gallery)) as job, cluster_map(least_tasks=_TASKS_WORTH_A_RAY) as run:
+        changed = job.head.fingerprint != pack.fingerprint()
+        if changed:
+            _refuse(_absent(job.view))
+            dimension = Pipeline(pack, settings.cache, Device.CPU).embedder.dimension
+            _switch(
+                job,
+                job.head.recipe.model_copy(update={"model": model_of(pack), "dimension": dimension}),
+                as_tasks(run),
+                settings,
+            )
+            receipts.forget(job.objects, receipts.ALL)
+    faces = job.head.faces + job.head.counts.get("faces.copies", 0)
+    summary = MigrateSummary(
+        model=pack.name, faces_embedded=faces * changed, seconds=round(time.monotonic() - started, 2)
+    )
+    report("migrate-summary", summary)
+    return summary
+
+
+def _switch(job: Job, recipe: Recipe, run: MapFunction, settings: Settings) -> None:
+    first = job.view.snapshot
+    staged = _staged(job, recipe, 0, run, settings)
+    blank = {"recipe": recipe, "release": Release(covers=0, shards=()), "calibration": None}
+    view = View(job.objects, first.after(_replacing(first, staged)).model_copy(update=blank))
+    release, _ = make_release(view, job.id, run, True, settings.shard_size)
+    derived = {"release": release, "calibration": calibrate(view)}
+    covered = first.next_serial
+
+    def switch(head: Snapshot) -> Change | None:
+        if _stretches(head, covered):
+            return None
+        now = head.recipe.model_copy(update={"model": recipe.model, "dimension": recipe.dimension})
+        return job.derived(_replacing(head, staged).model_copy(update={"recipe": now, **derived}))
+
+    while not job.publish(switch):  # faces have been added or relabelled meanwhile; they become the tail
+        head = job.head
+        staged += _staged(job, recipe, covered, run, settings)
+        covered = head.next_serial
+
+
+def _staged(job: Job, recipe: Recipe, since: int, run: MapFunction, settings: Settings) -> list[TableFile]:
+    assert recipe.model
+    stage = Reembedding(View(job.objects, job.head), job.id, recipe.model, settings.device).stage
+    stretches = _stretches(job.head, since)
+    outcomes: list[tuple[TableFile | None, list[str]]] = []
+    with progress("faces", sum(len(stretch.positions) for stretch in stretches)) as advance:
+        for part in in_parts(stretches, _TASKS_AT_ONCE):
+            outcomes += run(stage, part)
+            advance(sum(len(stretch.positions) for stretch in part))
+    _refuse(photo for _, missing in outcomes for photo in missing)
+    return [file for file, _ in outcomes if file]
+
+
+def _stretches(snapshot: Snapshot, since: int) -> list[Stretch]:
+    files = [file for file in _with_vectors(snapshot) if file.serials.stop > since]
+    return [
+        Stretch(file, range(file.rows)[at : at + _ROWS_A_TASK], since)
+        for file in files
+        for at in range(0, file.rows, _ROWS_A_TASK)
+    ]
+
+
+def _with_vectors(snapshot: Snapshot) -> list[TableFile]:
+    return snapshot.table("faces") + snapshot.table("deleted_faces")
+
+
+def _replacing(snapshot: Snapshot, staged: list[TableFile]) -> Change:
+    return Change(added=tuple(staged), removed=tuple(file.name for file in _with_vectors(snapshot)))
+
+
+def _absent(view: View) -> Iterator[str]:
+    """A quick look before hours of work."""
+    with ThreadPoolExecutor(16) as threads:
+        for rows in view.scan("faces", ["photo", "rejected"]):
+            photos = rows["photo"].filter(rows["rejected"].is_null()).unique().to_pylist()
+            yield from (
+                photo for photo, there in zip(photos, threads.map(photo_exists, photos), strict=True) if not there
+            )
+
+
+def _refuse(photos: Iterator[str]) -> None:
+    if missing := sorted(set(photos)):
+        raise InputError(
+            f"{len(missing):,} source photo(s) are missing, changed or were never ingested: "
+            f"{', '.join(map(repr, missing[:_NAMED]))}{', ...' * (len(missing) > _NAMED)}\n"
+            "The gallery is as it was. Put them back, ingest their source again, or erase them; then run this again."
+        )

@@ -1,0 +1,92 @@
+"""Training a pack on a folder for each person, and keeping it only if it does better on people it has not seen."""
+
+import os
+import shutil
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from index.store.keys import content_hash
+from schemas.errors import InputError, UsageError
+from schemas.options import Device, Loss, Tune
+from schemas.settings import Settings
+from schemas.training import TrainOptions, TrainSummary
+from workers.cluster.mapping import cluster_map
+from workers.enrolment import gallery_pack, snapshot_or_blank
+from workers.learning.dataset import Dataset, split
+from workers.learning.pack_writing import describe
+from workers.learning.protocols import by_person
+from workers.learning.tuning import Tuner, embedded
+from workers.learning.validation import scores_of
+from workers.vision.embedder import Embedder
+from workers.vision.engine import chosen_device, open_engine
+from workers.vision.packs import find_pack
+
+_TASKS_WORTH_A_RAY = 8
+
+
+def train(photos: Path, out: Path, options: TrainOptions, settings: Settings, force: bool) -> TrainSummary:
+    started = time.monotonic()
+    out = out.expanduser().resolve()
+    if out.exists() and (out.is_file() or any(out.iterdir())):
+        raise InputError(f"{out} is not empty, and a gallery may depend on what is in it. Give --out a new folder.")
+    if options.loss is Loss.JOINT_BAYES and (options.arch or options.tune is Tune.ALL):
+        raise UsageError("--loss joint-bayes fits a head. Train the network first, and then give its pack as --model.")
+    pack = gallery_pack(snapshot_or_blank(settings).recipe, settings.model)
+    if options.tune is Tune.ALL and not options.arch and pack.layout != "arcface":
+        raise UsageError(f"--tune all needs a pack of the ArcFace layout, and {pack.name} has another.")
+    layout = "arcface" if options.arch else pack.layout
+    paths, people = by_person(photos.expanduser().absolute())
+    engine = open_engine(settings.device, os.cpu_count() or 1)
+    base = Embedder(pack, engine, settings.cache)
+
+    # A run that is killed finds its crops and its last epoch here again, as long as its inputs are the same.
+    work = out.with_name(f".{out.name}.training")
+    files = [(path, path.stat().st_mtime_ns) for path in paths]
+    run_folder = work / content_hash(f"{files} {pack.fingerprint()} {layout} {options.quality}".encode())
+    try:
+        work.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (draft := run_folder / "pack").mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot write beside {out}: {error.strerror}.") from None
+    try:
+        with cluster_map(least_tasks=_TASKS_WORTH_A_RAY) as run:
+            data = Dataset.of(list(paths), pack.location, layout, options.quality, run_folder, run)
+        wrong = data.misfits(people)
+        taught, unseen = split(people, data.usable & ~wrong, options.validation, options.seed)
+    except InputError:
+        shutil.rmtree(work)
+        raise
+
+    labels = np.unique(people[taught], return_inverse=True)[1]
+    checkpoint = run_folder / f"{content_hash(options.model_dump_json().encode())}.pt"
+    device = torch.device("cuda" if chosen_device(settings.device) is Device.CUDA else "cpu")
+    for stale in draft.iterdir():
+        stale.unlink()
+    losses = Tuner(options, base, data, taught, labels, checkpoint, device).write(draft)
+    describe(draft, out.name, layout, pack.yunet.fetch(settings.cache) if pack.yunet else None)
+
+    # Scored as it will be used: loaded from its folder.
+    trained = Embedder(find_pack(str(draft)), engine, settings.cache)
+    before, after = (
+        scores_of(each, people[unseen]) for each in (data.vectors[unseen], embedded(trained, data.crops, unseen))
+    )
+    better = after.rank1 >= before.rank1 and after.rank1 + after.tar > before.rank1 + before.tar
+    if better or force:
+        draft.replace(out)
+    shutil.rmtree(work)
+    return TrainSummary(
+        better=better,
+        pack=str(out) if better or force else None,
+        before=before,
+        after=after,
+        people_trained=labels.max() + 1,
+        faces_trained=len(taught),
+        people_validated=len(np.unique(people[unseen])),
+        photos_unusable=int((~data.usable).sum()),
+        labels_dropped=[os.fsencode(path).decode(errors="replace") for path in paths[wrong]],
+        losses=[round(loss, 4) for loss in losses],
+        seconds=round(time.monotonic() - started, 2),
+    )

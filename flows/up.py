@@ -1,0 +1,133 @@
+"""Running everything on one machine: a Prefect server, Ray, the deployments, the intake and the query worker."""
+
+import logging
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+import httpx
+import psutil
+from prefect.settings import get_current_settings
+
+from flows.deployments import schedules
+from schemas.errors import FacedexError
+from schemas.results import Addresses
+from schemas.settings import Settings
+from workers.cluster import runtime
+from workers.query.access import Access
+from workers.query.sockets import listening, url_of
+
+_START_SECONDS = 900  # a large index may have to be downloaded
+_STOP_SECONDS = 25
+_RESTART_SECONDS = 2
+
+logger = logging.getLogger(__name__)
+
+
+class _Child:
+    """In a session of its own, so that Ctrl-C reaches only this process, which stops the children in order."""
+
+    def __init__(self, name: str, arguments: list[str], environment: dict[str, str]) -> None:
+        self.name, self._command, self._environment = name, [sys.executable, "-m", *arguments], environment
+        self.start()
+
+    def start(self) -> None:
+        self.process = subprocess.Popen(
+            self._command,
+            env=self._environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+
+    def await_answer(self, url: str) -> None:
+        deadline = time.monotonic() + _START_SECONDS
+        while self.process.poll() is None and time.monotonic() < deadline:
+            with suppress(httpx.HTTPError):
+                if httpx.get(url, trust_env=False, verify=False).is_success:  # plain HTTP; loading certificates is slow
+                    return
+            time.sleep(0.25)
+        raise FacedexError(f"The {self.name} did not start. Its message is above.")
+
+
+def run_all(source: str, settings: Settings, announce: Callable[[Addresses], None]) -> None:
+    """Until interrupted. A child that ends is started again. Children take their settings from the environment."""
+    Access(settings)
+    schedules(settings)
+    listening(settings.host, settings.port).close()
+    children: list[_Child] = []
+    with ExitStack() as stack:
+        environment = {**os.environ, "PREFECT_LOGGING_LEVEL": os.environ.get("PREFECT_LOGGING_LEVEL", "WARNING")}
+        home = stack.enter_context(tempfile.TemporaryDirectory(prefix="facedex-prefect-"))
+        login = server = None
+        if not (api := get_current_settings().api.url):
+            # With no password, any web page could start a flow run on this machine.
+            port, login = _free_port(), f"facedex:{secrets.token_urlsafe(16)}"
+            api = f"http://127.0.0.1:{port}/api"
+            environment |= {"PREFECT_HOME": home, "PREFECT_API_URL": api, "PREFECT_API_AUTH_STRING": login}
+            environment |= {"PREFECT_SERVER_API_AUTH_STRING": login, "PREFECT_SERVER_UI_STATIC_DIRECTORY": f"{home}/ui"}
+            server = _Child(
+                "Prefect server",
+                ["prefect", "server", "start", "--host", "127.0.0.1", "--port", str(port)],
+                environment,
+            )
+            stack.enter_context(_stopped([server]))
+        stack.enter_context(runtime.connected())
+        stack.enter_context(_stopped(children))
+        environment |= {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
+        environment |= {"RAY_ADDRESS": runtime.address()}
+
+        children.append(worker := _Child("query worker", ["flows.cli", "serve"], environment))
+        if server:
+            server.await_answer(f"{api}/health")
+        children += (
+            _Child(command, ["flows.cli", command, source], environment) for command in ("intake", "deployments")
+        )
+        reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+        worker.await_answer(f"{url_of(reachable, settings.port)}/readyz")
+        console = url_of(settings.host, settings.port)
+        announce(
+            Addresses(
+                query_worker=console, prefect=api.removesuffix("/api"), prefect_login=login, ray=runtime.address()
+            )
+        )
+        while True:
+            time.sleep(_RESTART_SECONDS)
+            for child in (*children, *filter(None, [server])):
+                if (status := child.process.poll()) is not None:
+                    logger.warning("The %s ended with status %s, and is started again.", child.name, status)
+                    child.start()
+
+
+@contextmanager
+def _stopped(children: list[_Child]) -> Iterator[None]:
+    """At the end, stop these children and whatever they have started."""
+    try:
+        yield
+    finally:
+        family: list[psutil.Process] = []
+        for child in children:
+            if child.process.poll() is None:
+                with suppress(psutil.Error):
+                    family += (parent := psutil.Process(child.process.pid), *parent.children(recursive=True))
+                child.process.terminate()
+        deadline = time.monotonic() + _STOP_SECONDS
+        try:
+            for child in children:
+                with suppress(subprocess.TimeoutExpired):
+                    child.process.wait(max(0, deadline - time.monotonic()))
+        finally:
+            for member in family:
+                with suppress(psutil.Error):
+                    member.kill()
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])

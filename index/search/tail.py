@@ -1,0 +1,55 @@
+"""The faces that are newer than the release, searched exactly."""
+
+from collections.abc import Iterable, Sequence
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+
+from index.search.filters import Filter
+from index.search.ranking import Neighbours, exact
+from index.search.shard import Batch
+from index.store.keys import among
+from index.store.parquet import ints, vectors_of
+from index.store.view import View
+from schemas.arrays import Floats, Ints, Mask
+from schemas.tables import HITS
+
+_BLOCK_FACES = 1 << 15  # so that a change copies little of a long tail
+
+
+class Tail:
+    """Immutable: a later tail shares the blocks that have not changed."""
+
+    def __init__(self, blocks: Iterable[Batch]) -> None:
+        self._blocks: list[Batch] = []
+        for faces, vectors in blocks:
+            while self._blocks and len(self._blocks[-1][0]) <= min(2 * len(faces), _BLOCK_FACES - len(faces)):
+                before = self._blocks.pop()
+                faces, vectors = pa.concat_tables([before[0], faces]), np.concatenate([before[1], vectors])
+            if len(faces):
+                self._blocks.append((faces.combine_chunks(), vectors))
+
+    def __len__(self) -> int:
+        return sum(len(faces) for faces, _ in self._blocks)
+
+    def after(self, new: Sequence[Batch], died: Ints) -> Self:
+        blocks = [*self._blocks, *new]
+        return type(self)(_only(block, ~among(ints(block[0], "serial"), died)) for block in blocks)
+
+    def search(self, queries: Floats, k: int, only: Filter) -> Neighbours:
+        parts = []
+        for block in self._blocks or [(HITS.empty_table(), queries[:0])]:
+            faces, vectors = _only(block, only.mask(block[0]))
+            ranking = exact(queries, [(vectors, np.arange(len(faces)))], k)
+            parts.append(Neighbours.among(ranking, faces.to_batches()))
+        return Neighbours.merged(parts, k)
+
+
+def faces_since(view: View, serial: int) -> list[Batch]:
+    parts = view.searchable(view.stretches(serial), [*HITS.names, "embedding"])
+    return [(rows.select(HITS.names), vectors_of(rows, view.snapshot.recipe.dimension)) for rows in parts]
+
+
+def _only(block: Batch, mask: Mask | None) -> Batch:
+    return block if mask is None or mask.all() else (block[0].filter(mask), block[1][mask])

@@ -1,0 +1,25 @@
+"""Renames that outlast ingests: a folder or a CSV file may go on giving the old name."""
+
+from collections.abc import Callable
+
+from index.store.draft import Draft
+from index.store.keys import key_of
+from index.store.view import View
+
+
+def renamer(view: View) -> Callable[[str | None], str | None]:
+    """From the name that a source gives to the identity that it stands for now."""
+    aliases = _aliases(view)
+    return (lambda name: name and aliases.get(key_of(name), name)) if aliases else (lambda name: name)
+
+
+def redirect(draft: Draft, old: str, new: str | None) -> None:
+    """Make every name that leads to `old` lead to `new`, or with None to itself."""
+    aliases = _aliases(draft.view)
+    keys = [key for key, identity in {key_of(old): old, **aliases}.items() if identity == old]
+    for key, rows in draft.notes("aliases", keys).items():
+        rows[:] = [{"identity": new}] if new and key != key_of(new) else []
+
+
+def _aliases(view: View) -> dict[int, str]:
+    return {row["key"]: row["identity"] for rows in view.scan("aliases", ["identity"]) for row in rows.to_pylist()}

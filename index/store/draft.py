@@ -1,0 +1,143 @@
+"""Editing photos as records: load some, change them in place, and ask for the edit that this amounts to."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from index.store import copies
+from index.store.keys import key_of, keys_of, photo_key
+from index.store.records import PhotoRecord, Row, rows_of
+from index.store.segments import PAIRS, Edit
+from index.store.view import View
+from schemas.log import TableName
+from schemas.tables import SCHEMAS
+
+
+class Draft:
+    """A photo has at most one live record and one deleted record."""
+
+    def __init__(self, view: View) -> None:
+        self.view = view
+        self.erases = False
+        self._stored: dict[int, tuple[TableName, Row]] = {}  # by serial, as they were read
+        self._records: dict[int, list[PhotoRecord]] = {}  # by key
+        self._notes: dict[TableName, dict[int, list[Row]]] = {"markers": {}, "aliases": {}}
+        self._contents: set[int] = set()
+
+    def records(self, keys: Iterable[int]) -> list[PhotoRecord]:
+        """Those with these keys, live or deleted. Asking for many at once takes the same reads as for one."""
+        keys = list(dict.fromkeys(map(int, keys)))
+        unread = [key for key in keys if key not in self._records]
+        self._records.update((key, []) for key in unread)
+        for photos, faces in PAIRS if unread else ():
+            found = {row["photo"]: PhotoRecord(row) for row in self._read(photos, unread)}
+            for face in self._read(faces, [record.row["key"] for record in found.values() if record.row["faces"]]):
+                found[face["photo"]].faces.append(face)
+            for record in found.values():
+                self._records[record.row["key"]].append(record)
+        return [record for key in keys for record in self._records[key]]
+
+    def presume_absent(self, keys: Iterable[int]) -> None:
+        """Save the reads for photos that the view is known not to have."""
+        self._records.update((int(key), []) for key in keys)
+
+    def record(self, photo: str, deleted: bool = False) -> PhotoRecord | None:
+        return next(
+            (each for each in self.records([key_of(photo)]) if (each.photo, each.deleted) == (photo, deleted)), None
+        )
+
+    def with_content(self, contents: Iterable[str]) -> list[PhotoRecord]:
+        wanted = set(contents)
+        return [record for record in self.records(self.view.linked(wanted)) if record.row.get("content") in wanted]
+
+    def with_name(self, name: str) -> list[PhotoRecord]:
+        """Those that have this label, or a face of this identity."""
+        found = self.records(self.view.linked([name]))
+        return [each for each in found if name in (each.label, *(face["identity"] for face in each.faces))]
+
+    def faces(self, ids: Iterable[str]) -> list[tuple[PhotoRecord, Row]]:
+        wanted = dict.fromkeys(ids)
+        records = self.records(map(photo_key, wanted))
+        return [(record, face) for record in records for face in record.faces if face["face_id"] in wanted]
+
+    def with_copies(self, faces: Iterable[Row]) -> list[tuple[PhotoRecord, Row]]:
+        """Every member of the groups that these faces are in."""
+        ids = {relative for face in faces for relative in copies.relatives(face)}
+        return self.faces(ids | {relative for _, face in self.faces(ids) for relative in copies.relatives(face)})
+
+    def put(self, record: PhotoRecord) -> None:
+        """Add a record, in place of the photo's present one of that kind."""
+        if old := self.record(record.photo, record.deleted):
+            self.drop(old)
+        self._records[record.row["key"]].append(record)
+
+    def drop(self, record: PhotoRecord) -> None:
+        self._records[record.row["key"]].remove(record)
+
+    def notes(self, table: TableName, keys: Iterable[int]) -> dict[int, list[Row]]:
+        """The markers or aliases under each key, as lists to change in place."""
+        held, keys = self._notes[table], list(keys)
+        unread = [key for key in keys if key not in held]
+        held.update((key, []) for key in unread)
+        for row in self._read(table, unread):
+            held[row["key"]].append(row)
+        return {key: held[key] for key in keys}
+
+    def markers(self, texts: Iterable[str]) -> dict[str, list[Row]]:
+        """Those of each content hash or photo. Should another job add one meanwhile, this edit will not land."""
+        texts = list(texts)
+        keys = keys_of(texts).tolist()
+        self._contents.update(keys)
+        found = self.notes("markers", keys)
+        return {text: found[key] for text, key in zip(texts, keys, strict=True)}
+
+    def edit(self) -> Edit:
+        self.with_copies([row for table, row in self._stored.values() if table == "faces"])
+        copies.settle(face for record in self._all() if not record.deleted for face in record.faces)
+        added: dict[TableName, list[Row]] = defaultdict(list)
+        unchanged: set[int] = set()
+
+        def sort(table: TableName, row: Row, as_it_was: bool = True) -> bool:
+            if as_it_was := as_it_was and self._is_stored(table, row):
+                unchanged.add(row["serial"])
+            else:
+                added[table].append(row)
+            return as_it_was
+
+        for record in self._all():
+            photos, faces = PAIRS[record.deleted]
+            record.row["faces"] = len(record.faces)
+            # A photo's row is written along with any of its faces, which keeps the links to its label whole.
+            sort(photos, record.row, all([sort(faces, face) for face in record.faces]))  # noqa: C419
+        for table, held in self._notes.items():
+            for key, rows in held.items():
+                for row in rows:
+                    row["key"] = key
+                    sort(table, row)
+        removed: dict[TableName, list[Row]] = defaultdict(list)
+        for serial, (table, row) in self._stored.items():
+            if serial not in unchanged:
+                removed[table].append(row)
+        return Edit(_tables(added), _tables(removed), np.fromiter(self._contents, np.int64), self.erases)
+
+    def _all(self) -> Iterator[PhotoRecord]:
+        return (record for records in self._records.values() for record in records)
+
+    def _read(self, table: TableName, keys: list[int]) -> list[Row]:
+        if not keys or not self.view.snapshot.table(table):
+            return []
+        rows = rows_of(self.view.lookup(table, np.array(keys, np.int64)), self.view.snapshot.recipe.dimension)
+        self._stored.update((row["serial"], (table, dict(row))) for row in rows)
+        return rows
+
+    def _is_stored(self, table: TableName, row: Row) -> bool:
+        stored_in, stored = self._stored.get(row.get("serial", -1), (None, {}))
+        return stored_in == table and all(
+            row.get(name) is value or (name != "embedding" and row.get(name) == value) for name, value in stored.items()
+        )
+
+
+def _tables(rows: dict[TableName, list[Row]]) -> dict[TableName, pa.Table]:
+    return {table: pa.Table.from_pylist(each, SCHEMAS[table]) for table, each in rows.items()}

@@ -1,0 +1,58 @@
+"""One cleanup, step by step."""
+
+import tempfile
+from pathlib import Path
+
+from index.parallel import MapFunction, in_parts
+from index.search.calibration import recalibrate
+from index.store import leases
+from index.store.audit import AuditLog, merge_audit
+from index.store.job import Job
+from index.store.objects import Objects
+from index.store.overlay import Overlay
+from index.upkeep.compaction import compact
+from index.upkeep.deletion import expire_deleted
+from index.upkeep.erasure import Target, erase
+from index.upkeep.examination import examine
+from index.upkeep.purge import purge
+from index.upkeep.retention import unseen_identities
+from index.upkeep.sweep import sweep
+from schemas.results import CleanupSummary
+from schemas.settings import Settings
+
+_IDENTITIES_AT_ONCE = 1000
+
+
+def clean(objects: Objects, run: MapFunction, settings: Settings) -> CleanupSummary:
+    summary = CleanupSummary()
+    with Job(objects) as job:
+        summary.deleted_photos_expired = expire_deleted(job, settings.recovery)
+        if settings.unseen_for is not None:
+            summary.identities_removed = _erase_all(job, unseen_identities(job.view, settings.unseen_for))
+        recalibrate(job, finished=True)
+        examine(job, run, summary)
+        summary.files_merged = compact(job, fan_in=2) + merge_audit(objects)
+        rewritten = purge(job, run, settings.shard_size)
+        summary.files_rewritten, summary.shards_rewritten = rewritten["files"], rewritten["shards"]
+        summary.files_merged += compact(job, fan_in=2)
+        summary.files_deleted, summary.files_kept, summary.jobs_revoked = sweep(job, settings.grace)
+        summary.erasures_purged = job.head.swept >= job.head.erased
+    return summary
+
+
+def rehearse(objects: Objects, settings: Settings) -> CleanupSummary:
+    """The very same steps, with all that they write kept in a temporary folder."""
+    with tempfile.TemporaryDirectory(prefix="facedex-") as scratch:
+        overlay = Overlay(objects, Path(scratch))
+        for holder, lease in leases.read_leases(overlay).items():
+            if lease.reader and not leases.is_abandoned(lease):
+                overlay.delete(leases.lease_key(holder))  # it would have followed a real run
+        return clean(overlay, map, settings).model_copy(update={"dry_run": True})
+
+
+def _erase_all(job: Job, identities: list[str]) -> int:
+    audit = AuditLog(job.objects)
+    for part in in_parts(identities, _IDENTITIES_AT_ONCE):
+        audit.record("cleanup", "--unseen-for", (face["face_id"] for face in erase(job, Target(part)).faces))
+        audit.flush()
+    return len(identities)

@@ -1,0 +1,84 @@
+"""Erasing faces: one commit takes them out of every answer and marks them; cleanup then purges their bytes."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from index.store import markers
+from index.store.aliases import redirect
+from index.store.draft import Draft
+from index.store.job import Job
+from index.store.keys import keys_of
+from index.store.records import PhotoRecord, Row
+from index.store.segments import Edit
+from index.store.view import View
+from schemas.arrays import Floats
+from schemas.tables import WITHHELD
+
+
+@dataclass(frozen=True)
+class Target:
+    identities: Sequence[str] = ()
+    photos: Sequence[str] = ()
+    faces: Sequence[str] = ()
+
+
+@dataclass
+class Erased:
+    faces: list[Row] = field(default_factory=list)
+    records: list[PhotoRecord] = field(default_factory=list)
+    still_listed: set[str] = field(default_factory=set)  # photos that other faces keep in the gallery
+
+    def vectors(self, dimension: int) -> Floats:
+        found = [face["embedding"] for face in self.faces if face["embedding"] is not None]
+        return np.array(found, np.float32).reshape(-1, dimension)
+
+
+def erase(job: Job, target: Target) -> Erased:
+    """Also erases the same faces in copies of their photos, and among the deleted photos."""
+    whole = Erased()
+    # An ingest may commit a copy between a look and its commit. After that commit, markers bar any more.
+    while (step := job.apply(lambda view: _plan(view, target, whole))).records:
+        whole.faces += step.faces
+        whole.records += step.records
+        whole.still_listed |= step.still_listed
+    return whole
+
+
+def _plan(view: View, target: Target, before: Erased) -> tuple[Edit, Erased]:
+    draft = Draft(view)
+    found = draft.faces(target.faces)
+    photos = [record for record in draft.records(keys_of(target.photos)) if record.photo in target.photos]
+    named = [record for name in target.identities for record in draft.with_name(name)]
+    photos += [record for record in named if not record.faces]
+    found += [(record, face) for record in photos for face in record.faces]
+    found += [(record, face) for record in named for face in record.faces if face["identity"] in target.identities]
+
+    doomed: dict[PhotoRecord, dict[str, Row]] = defaultdict(dict, {record: {} for record in photos})
+    contents = {record.row["content"] for record in (*before.records, *photos)} - {None}
+    while True:
+        found += draft.with_copies(face for _, face in found)
+        markers.mark(draft, found, photos)
+        for record, face in found:
+            doomed[record][face["face_id"]] = face
+        contents |= {record.row["content"] for record in doomed} - {None}
+        draft.markers(contents)
+        twins = [(record, face) for record in draft.with_content(contents) for face in markers.marked(draft, record)]
+        found = [(record, face) for record, face in twins if face["face_id"] not in doomed[record]]
+        if not found:
+            break
+
+    erased = Erased([face for faces in doomed.values() for face in faces.values()], list({*doomed, *named}))
+    for record in named:
+        if record.label in target.identities:
+            record.relabel(WITHHELD)
+    draft.markers(record.photo for record in doomed)
+    for record, faces in doomed.items():
+        if markers.strike(draft, record, faces.values()):
+            erased.still_listed.add(record.photo)
+    for name in target.identities:
+        redirect(draft, name, None)
+    draft.erases = True
+    return draft.edit(), erased

@@ -1,0 +1,65 @@
+"""Looking at the faces that are new since the last cleanup, for doubtful labels and for copies."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from index.parallel import MapFunction, in_parts
+from index.store.job import Job
+from index.store.keys import among
+from index.store.parquet import ints, kept
+from index.store.view import Stretch, View, holding
+from index.upkeep.duplicates import fold, likely_copies
+from index.upkeep.review import Review
+from schemas.log import Change, Examined
+from schemas.results import CleanupSummary
+
+_MOST_SERIALS = 8_000_000  # in one run; a photo and each of its faces take one
+_FACES_AT_ONCE = 30_000
+_IDENTITIES_AT_ONCE = 10_000
+_PAIRS_AT_ONCE = 20_000
+_MOST_DOUBTED = 10_000
+
+
+def examine(job: Job, run: MapFunction, summary: CleanupSummary) -> None:
+    job.refresh()
+    view, before = job.view, job.view.snapshot.examined
+    until = min(view.snapshot.next_serial, before.covers + _MOST_SERIALS)
+    identities = dict.fromkeys(_doubted_identities(view))
+    pairs = []
+    for faces in _new_faces(view, before.covers, until):
+        summary.faces_examined += len(faces)
+        identities.update(dict.fromkeys(faces["identity"].drop_null().to_pylist()))
+        pairs += likely_copies(view, run, faces)
+
+    review = Review(view, run)
+    for part in in_parts(identities, _IDENTITIES_AT_ONCE):
+        review.look_at(part)
+    summary.misfit_faces = sorted(review.misfits, key=lambda misfit: (misfit.suggested is None, misfit.score))
+    summary.same_person = sorted(review.pairs.values(), key=lambda pair: -pair.score)
+    summary.all_examined = until == view.snapshot.next_serial
+    summary.duplicates_folded = sum(job.apply(partial(fold, part)) for part in in_parts(pairs, _PAIRS_AT_ONCE))
+
+    examined = Examined(covers=until, doubted=tuple(sorted(set(review.doubted[:_MOST_DOUBTED]))))
+    job.publish(lambda head: Change(examined=examined) if head.examined == before != examined else None)
+
+
+def _new_faces(view: View, since: int, until: int) -> Iterator[pa.Table]:
+    stretches = [stretch for stretch in view.stretches(since) if stretch.file.serials.start < until]
+    held: list[pa.Table] = []
+    for rows in view.searchable(stretches, ["face_id", "identity", "embedding"]):
+        held.append(kept(rows, ints(rows, "serial") < until))
+        if sum(map(len, held)) >= _FACES_AT_ONCE:
+            yield pa.concat_tables(held)
+            held = []
+    if sum(map(len, held)):
+        yield pa.concat_tables(held)
+
+
+def _doubted_identities(view: View) -> Iterator[str]:
+    doubted = np.array(view.snapshot.examined.doubted, np.int64)
+    stretches = [Stretch(file, range(file.rows), 0) for file in holding(view.snapshot.table("faces"), doubted)]
+    for rows in view.searchable(stretches, ["identity"]):
+        yield from rows["identity"].filter(among(ints(rows, "serial"), doubted)).to_pylist()

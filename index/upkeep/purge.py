@@ -1,0 +1,105 @@
+"""Rewriting the files and shards that hold dead rows."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+
+from index.parallel import MapFunction, in_parts
+from index.search.build import build_release
+from index.search.layout import MOST_DEAD
+from index.search.shard import OpenShard
+from index.store.job import Job
+from index.store.keys import among
+from index.store.parquet import serials_in
+from index.store.view import View, holding
+from index.upkeep.compaction import rewritten
+from schemas.arrays import Ints
+from schemas.log import Change, Purge, Shard, Snapshot, TableFile
+from schemas.settings import Settings
+
+# Every dead row goes after an erasure, since the person may be in older rows too. Otherwise a gallery that is
+# dear to rewrite gets that only so often, and in between loses just the files that are much dead.
+_CHEAP_BYTES = 1 << 30
+_THOROUGH_EVERY = 7 * 86400
+_FILES_A_TASK = 8
+
+
+def purge(job: Job, run: MapFunction, shard_size: int | None) -> Counter[str]:
+    """Counts the `files` and `shards` that it rewrote."""
+    job.refresh()
+    start, dead = job.view.snapshot, job.view.dead
+    counts: Counter[str] = Counter()
+    if not len(dead) and start.erased <= start.purge.covers:
+        return counts
+    most_dead = 0 if _is_due(start) else MOST_DEAD
+    clean: set[str] = set()
+
+    def forget_dead(head: Snapshot) -> Change | None:
+        if _unchecked_files(head, dead, clean) or _unchecked_shards(head, clean):
+            return None  # another job has published copies of old rows
+        spent = [file.name for file in head.table("dead") if among(serials_in(job.objects, [file]), dead).all()]
+        return Change(
+            removed=tuple(spent), purge=Purge(covers=start.version, version=head.version + 1, time=time.time())
+        )
+
+    while True:
+        counts["files"] += _purge_files(job, run, dead, most_dead, clean)
+        job.refresh()
+        shards = _unchecked_shards(job.head, clean)
+        shares = list(run(partial(_dead_share, job.view, dead), shards))
+        clean.update(shard.rows.name for shard, share in zip(shards, shares, strict=True) if not share)
+        if stale := sum(share > most_dead for share in shares):
+            build_release(job, run, shard_size=shard_size, most_dead=most_dead)
+            counts["shards"] += stale
+        if most_dead or job.publish(forget_dead):
+            return counts
+        job.refresh()
+
+
+def _is_due(snapshot: Snapshot) -> bool:
+    return (
+        snapshot.erased > snapshot.purge.covers
+        or sum(blob.size for blob in snapshot.blobs) < _CHEAP_BYTES
+        or time.time() - snapshot.purge.time > _THOROUGH_EVERY
+    )
+
+
+def _unchecked_files(snapshot: Snapshot, dead: Ints, clean: set[str]) -> list[TableFile]:
+    return [file for file in holding(snapshot.files, dead) if file.table != "dead" and file.name not in clean]
+
+
+def _unchecked_shards(snapshot: Snapshot, clean: set[str]) -> list[Shard]:
+    return [shard for shard in snapshot.release.shards if shard.rows.name not in clean]
+
+
+def _purge_files(job: Job, run: MapFunction, dead: Ints, most_dead: float, clean: set[str]) -> int:
+    files = _unchecked_files(job.view.snapshot, dead, clean)
+    parts = run(partial(_purged, job.view, job.id, dead, most_dead), list(in_parts(files, _FILES_A_TASK)))
+    outcomes = dict(zip(files, (outcome for part in parts for outcome in part), strict=True))
+    replaced = {file: new for file, new in outcomes.items() if new is not None}
+    clean.update(file.name for file in files if file not in replaced)
+    clean.update(file.name for new in replaced.values() for file in new)
+
+    def swap(head: Snapshot) -> Change | None:
+        for file in set(replaced) - set(head.files):  # another job has merged it
+            del replaced[file]
+        added = tuple(file for new in replaced.values() for file in new)
+        return job.derived(Change(added=added, removed=tuple(file.name for file in replaced))) if replaced else None
+
+    job.publish(swap)
+    return len(replaced)
+
+
+def _purged(
+    view: View, job: str, dead: Ints, most_dead: float, files: Sequence[TableFile]
+) -> list[list[TableFile] | None]:
+    """What replaces each file, or None if it stays."""
+    view.require_lease(job)
+    stale = (among(serials_in(view.objects, [file]), dead).mean() > most_dead for file in files)
+    return [rewritten(view, job, [file]) if is_stale else None for file, is_stale in zip(files, stale, strict=True)]
+
+
+def _dead_share(view: View, dead: Ints, shard: Shard) -> float:
+    opened = OpenShard(view.objects, shard, view.snapshot.recipe.dimension, Settings.load().cache)
+    return 1 - float(opened.live(dead).mean())

@@ -1,0 +1,79 @@
+"""Deleting the files that no snapshot in use, and no running job, needs."""
+
+import time
+from datetime import timedelta
+from typing import NamedTuple
+
+from index.store import audit, inbox, leases, receipts
+from index.store.job import Job
+from index.store.log import Log
+from schemas.log import Change, Lease
+
+_DATA = "data/"
+_READER_SECONDS = 10  # that a query worker is given to move on to the newest snapshot
+
+
+class Swept(NamedTuple):
+    deleted: int
+    kept: int
+    revoked: int
+
+
+def sweep(job: Job, grace: timedelta) -> Swept:
+    """`grace` is for readers that hold no lease, such as a command that is in the middle of a search."""
+    objects = job.objects
+    job.refresh()
+    start = job.head
+    erasing = start.erased > start.swept
+    if erasing or not grace:
+        receipts.forget(objects, receipts.ALL)
+        inbox.forget_set_aside(objects)
+    # In this order, a job that is not among the leases has either ended, or writes and reads nothing listed here.
+    stored = [entry.key for entry in objects.entries(_DATA)]
+    held = _leases(job, wait=not grace)
+    abandoned = [holder for holder, lease in held.items() if leases.is_abandoned(lease)]
+    running = {holder: lease for holder, lease in held.items() if holder not in abandoned}
+    horizon = min([start.version, *(lease.version for lease in running.values())])
+    spared = receipts.named_files(objects)
+
+    def unneeded() -> tuple[list[str], int]:
+        job.catch_up()
+        needed, oldest = _needed(job, horizon, time.time() - grace.total_seconds())
+        return [
+            key for key in stored if key not in needed and key not in spared and key.split("/")[1] not in running
+        ], oldest
+
+    doomed, oldest = unneeded()
+    if doomed or abandoned:
+        # This commit also takes the number that a dead job's last, delayed write could still have taken.
+        job.publish(lambda _: Change(revoked=tuple(abandoned)))
+        doomed, oldest = unneeded()
+    for key in (*doomed, *map(leases.lease_key, abandoned)):
+        objects.delete(key)
+    for prefix in (_DATA, audit.PREFIX, inbox.PREFIX, leases.PREFIX, receipts.ALL):
+        objects.drop_history(prefix, lambda: tuple(f"{_DATA}{holder}/" for holder in leases.read_leases(objects)))
+    if erasing and start.swept < start.purge.covers and oldest >= start.purge.version:
+        job.publish(lambda _: Change(swept=start.purge.covers))
+    unused = set(stored) - {blob.name for blob in job.head.blobs}
+    return Swept(len(doomed), len(unused) - len(doomed), len(abandoned))
+
+
+def _leases(job: Job, wait: bool) -> dict[str, Lease]:
+    deadline = time.monotonic() + wait * _READER_SECONDS
+    while True:
+        held = leases.read_leases(job.objects)
+        held.pop(job.id, None)
+        behind = (lease for lease in held.values() if lease.reader and lease.version < job.head.version)
+        if time.monotonic() >= deadline or all(map(leases.is_abandoned, behind)):
+            return held
+        time.sleep(0.1)
+
+
+def _needed(job: Job, horizon: int, cutoff: float) -> tuple[set[str], int]:
+    """The files of each snapshot since `horizon` or since the time `cutoff`, and the oldest of those snapshots."""
+    log, version = Log(job.objects), job.head.version
+    needed = {blob.name for blob in job.head.blobs}
+    while version > 1 and ((commit := log.commit(version)).time > cutoff or version > horizon):
+        needed.update(commit.retired)
+        version -= 1
+    return needed, version

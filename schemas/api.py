@@ -1,0 +1,72 @@
+"""What the HTTP API takes and gives beyond the commands' results, and its limits."""
+
+from datetime import datetime
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from schemas.options import Rejection
+from schemas.results import Copy
+from schemas.settings import MAX_K
+
+MAX_BODY = 128 << 20
+MAX_ROWS = 10_000
+MAX_HITS = 1_000_000  # rows times k
+MAX_LISTED = 1000
+NPY = "application/x-npy"
+
+
+class VectorQuery(BaseModel):
+    model_config = ConfigDict(extra="forbid", json_schema_extra={"examples": [{"vectors": [[0.6, 0.8, 0.0]], "k": 10}]})
+
+    vectors: list[list[float]] = Field(min_length=1, max_length=MAX_ROWS)
+    k: int | None = Field(None, ge=1, le=MAX_K)
+    fpir: float | None = Field(None, gt=0, lt=1)
+
+
+class Face(BaseModel):
+    face_id: str
+    photo: str
+    identity: str | None
+    box: list[int] | None
+    quality: float | None
+    rejected: Rejection | None
+    enrolled: datetime
+    copy_of: str | None
+    copies: list[Copy] | None
+
+
+class FaceList(BaseModel):
+    total: int
+    faces: list[Face]
+
+
+class Identity(FaceList):
+    identity: str
+
+
+class FailedPhoto(BaseModel):
+    photo: str
+    error: str
+
+
+class FailedPhotos(BaseModel):
+    total: int
+    photos: list[FailedPhoto]
+
+
+class Accepted(BaseModel):
+    photos: int
+
+
+class Health(BaseModel):
+    status: str
+
+
+class Problem(BaseModel):
+    code: str = Field(examples=["too_many_requests"])
+    message: str
+    request_id: str
+
+
+class ErrorBody(BaseModel):
+    error: Problem

@@ -1,0 +1,42 @@
+"""What `train` takes and reports."""
+
+from pydantic import BaseModel, Field
+
+from schemas.options import Architecture, Loss, Quality, Tune
+
+
+class TrainOptions(BaseModel, frozen=True):
+    """What is None depends on the way of training, or on the loss."""
+
+    tune: Tune = Tune.HEAD
+    arch: Architecture | None = None
+    loss: Loss = Loss.ARCFACE
+    scale: float = Field(64, gt=0)
+    margin: float | None = Field(None, ge=0)
+    epochs: int | None = Field(None, ge=1)
+    hard_epochs: int = Field(0, ge=0)
+    batch: int | None = Field(None, ge=4)
+    rate: float | None = Field(None, gt=0)
+    validation: float = Field(0.25, gt=0, lt=1)
+    quality: Quality = Quality.STANDARD
+    seed: int = Field(0, ge=0)
+
+
+class Scores(BaseModel):
+    accuracy: float  # 1:1, at the best threshold
+    tar: float  # true accepts where one pair of strangers in 1,000 is accepted
+    rank1: float  # 1:N
+
+
+class TrainSummary(BaseModel):
+    better: bool
+    pack: str | None
+    before: Scores
+    after: Scores
+    people_trained: int
+    faces_trained: int
+    people_validated: int  # those with a single face, who only distract, included
+    photos_unusable: int
+    labels_dropped: list[str]
+    losses: list[float]
+    seconds: float

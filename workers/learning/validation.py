@@ -1,0 +1,32 @@
+"""Scoring vectors of people that training never saw."""
+
+import numpy as np
+
+from schemas.arrays import Floats, Ints
+from schemas.training import Scores
+from workers.learning.metrics import best_threshold
+from workers.learning.ranks import Distractors, rank_probes
+
+_MOST_PROBES = 20_000
+_STRANGER_PAIRS = 100_000
+_FALSE_ACCEPTS = 0.001
+
+
+def scores_of(vectors: Floats, people: Ints) -> Scores:
+    """Each person's first face is enrolled and the others are probes. `people` is in order."""
+    random = np.random.default_rng(0)
+    first = np.diff(people, prepend=-1) != 0
+    mates, probes = np.flatnonzero(first), np.sort(random.permutation(np.flatnonzero(~first))[:_MOST_PROBES])
+    nobody = Distractors(mates[:0], vectors[:0], 0, 0, vectors, len(mates))
+    ranks = rank_probes(vectors[probes], np.searchsorted(mates, probes) - 1, vectors[mates], nobody)
+
+    a, b = random.integers(len(people), size=(2, _STRANGER_PAIRS))
+    false = np.einsum("ij,ij->i", vectors[a], vectors[b])[people[a] != people[b]]
+    true = ranks.mate_score
+    some = false[: len(true)]
+    threshold = best_threshold(np.concatenate([true, some]), np.arange(len(true) + len(some)) < len(true))
+    return Scores(
+        accuracy=round(float(np.mean(true >= threshold) + np.mean(false < threshold)) / 2, 4),
+        tar=round(float(np.mean(true > np.quantile(false, 1 - _FALSE_ACCEPTS))), 4),
+        rank1=round(float(np.mean(ranks.rank == 1)), 4),
+    )

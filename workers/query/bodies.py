@@ -1,0 +1,59 @@
+"""Reading photos and vectors from requests, and describing those bodies for OpenAPI."""
+
+from typing import Any
+
+import numpy as np
+from starlette.datastructures import UploadFile
+from starlette.formparsers import MultiPartParser
+from starlette.requests import Request
+
+from index.store.vectors import parse_npy, unit_vectors
+from schemas.api import MAX_BODY, MAX_HITS, MAX_ROWS, NPY, VectorQuery
+from schemas.arrays import Floats
+from schemas.errors import InputError, TooLargeError
+from workers.query.service import Asked
+
+MultiPartParser.spool_max_size = MAX_BODY  # or a probe photo would be written to a temporary file
+
+_FILE = {"type": "string", "format": "binary"}
+
+
+def described(content: dict[str, Any]) -> dict[str, Any]:
+    return {"requestBody": {"required": True, "content": {kind: {"schema": each} for kind, each in content.items()}}}
+
+
+def form_of(*fields: str) -> dict[str, Any]:
+    return {"multipart/form-data": {"type": "object", "properties": dict.fromkeys(fields, _FILE), "required": fields}}
+
+
+PHOTO_BODY = described({**form_of("image"), "application/octet-stream": _FILE})
+VECTORS_BODY = described({"application/json": VectorQuery.model_json_schema(), NPY: _FILE})
+
+
+async def photos_of(request: Request, *fields: str) -> list[tuple[str, bytes]]:
+    """A name and bytes for each field. One photo may also be the whole body."""
+    if len(fields) == 1 and not request.headers.get("content-type", "").lower().startswith("multipart/"):
+        photos = [(fields[0], await request.body())]
+    else:
+        async with request.form(max_files=len(fields), max_fields=8) as form:
+            files = [file for file in map(form.get, fields) if isinstance(file, UploadFile)]
+            photos = [(file.filename or field, await file.read()) for field, file in zip(fields, files, strict=False)]
+    if len(photos) < len(fields) or not all(data for _, data in photos):
+        ways = "the body or as the multipart file" if len(fields) == 1 else "each of the multipart files"
+        raise InputError(f"Send a photo as {ways} {' and '.join(f'`{field}`' for field in fields)}.")
+    return photos
+
+
+def vectors_of(body: bytes, asked: Asked, dimension: int) -> tuple[Floats, Asked]:
+    """What a JSON body asks for goes before the query string."""
+    if body.startswith(b"\x93NUMPY"):
+        vectors = parse_npy(body, dimension)
+    else:
+        query = VectorQuery.model_validate_json(body)
+        if wrong := set(map(len, query.vectors)) - {dimension}:
+            raise InputError(f"The body has a vector of {wrong.pop()} values, and the gallery's have {dimension}.")
+        vectors = unit_vectors(np.array(query.vectors), dimension, "the body")
+        asked = asked._replace(k=query.k or asked.k, fpir=query.fpir or asked.fpir)
+    if len(vectors) > MAX_ROWS or len(vectors) * asked.k > MAX_HITS:
+        raise TooLargeError(f"A request takes up to {MAX_ROWS:,} vectors, and up to {MAX_HITS:,} hits in all.")
+    return vectors, asked

@@ -1,0 +1,157 @@
+"""A gallery that follows its log, for a process that serves it for a long time."""
+
+import logging
+import threading
+import time
+import uuid
+from contextlib import ExitStack
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from index.search.searcher import Searcher
+from index.store.leases import HeldLease
+from index.store.log import Log
+from index.store.objects import open_objects
+from index.store.parquet import serials_in
+from index.store.view import View
+from schemas.errors import FacedexError, UnavailableError
+from schemas.log import Snapshot
+from schemas.settings import Settings
+from workers.query.opening import open_searcher
+from workers.query.probes import Probes
+
+_POLL_SECONDS = 0.25
+_RETRY_SECONDS = 5  # after a release has failed to load
+_DRAIN_SECONDS = 60  # for searches that still use the actors of a replaced release
+
+logger = logging.getLogger(__name__)
+
+
+class Serving(NamedTuple):
+    """What one request uses throughout. Both parts are of the same model."""
+
+    searcher: Searcher
+    probes: Probes | None
+
+
+class LiveGallery:
+    """A context manager. New faces and deaths are applied at once; a new release loads beside the old one."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.objects = open_objects(settings.gallery)
+        self._settings = settings
+        self._log = Log(self.objects)
+        self.head = self._log.require()
+        self._needed = self.head.version  # the oldest snapshot whose files this may still read
+        self._lease = HeldLease(self.objects, uuid.uuid4().hex, lambda: self._needed, reader=True)
+        self._turn, self._stopping = threading.Lock(), threading.Event()
+        self._serving: Serving | None = None
+        self._opened = ExitStack()
+        self._read_at = time.monotonic()
+        self._threads = [threading.Thread(target=work, daemon=True) for work in (self._follow, self._reload)]
+
+    def __enter__(self) -> Self:
+        self._lease.take()
+        try:
+            self._load()
+        except BaseException:
+            self._lease.release()
+            raise
+        for thread in self._threads:
+            thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stopping.set()
+        self._threads[0].join()
+        self._lease.release()
+        self._opened.close()
+
+    @property
+    def age(self) -> float:
+        """Seconds since this was last known to be up to date."""
+        return time.monotonic() - self._read_at
+
+    @property
+    def serving(self) -> Serving:
+        assert self._serving
+        return self._serving
+
+    def current(self) -> Serving:
+        if self.age > self._settings.stale_after.total_seconds():
+            raise UnavailableError("This worker cannot read the gallery's log, so it might show erased faces.")
+        return self.serving
+
+    def refresh(self) -> None:
+        with self._turn:
+            self._advance(self.serving, self.head)
+
+    def _advance(self, serving: Serving, snapshot: Snapshot) -> None:
+        """Serve `serving`, which is of `snapshot`, once it has been brought up to date."""
+        started = time.monotonic()
+        commits = list(self._log.since(snapshot.version))
+        for commit in commits:
+            snapshot = snapshot.after(commit.change)
+        if commits:
+            # From the commits and not the snapshot: a purge drops dead rows that the loaded shards may still have.
+            dead = (file for commit in commits if not commit.change.removed for file in commit.change.added)
+            died = serials_in(self.objects, (file for file in dead if file.table == "dead"))
+            serving = serving._replace(searcher=serving.searcher.after(View(self.objects, snapshot), died))
+        self._serving, self.head, self._read_at = serving, snapshot, started
+
+    def _is_outdated(self) -> bool:
+        searcher = self.serving.searcher
+        return searcher.release != self.head.release or searcher.snapshot.fingerprint != self.head.fingerprint
+
+    def _follow(self) -> None:
+        failing = False
+        while not self._stopping.wait(_POLL_SECONDS):
+            try:
+                with self._turn:
+                    self._advance(self.serving, self.head)
+                    needed = self._needed if self._is_outdated() else self.head.version
+                if needed != self._needed:
+                    self._needed = needed
+                    self._lease.renew()
+                failing = False
+            except Exception as error:  # whatever it is, `age` grows and requests are refused in time
+                if not failing:
+                    logger.error("Cannot follow the gallery: %s", error, exc_info=not isinstance(error, FacedexError))
+                failing = True
+
+    def _reload(self) -> None:
+        # After a long outage, the files of the commits that were missed may be gone.
+        while not self._stopping.wait(_POLL_SECONDS):
+            if self._is_outdated() or self.age > self._settings.stale_after.total_seconds():
+                try:
+                    self._load()
+                except Exception as error:
+                    logger.error(
+                        "Cannot load the newest release: %s", error, exc_info=not isinstance(error, FacedexError)
+                    )
+                    self._stopping.wait(_RETRY_SECONDS)
+
+    def _load(self) -> None:
+        snapshot = self._log.require()
+        with ExitStack() as stack:
+            searcher = stack.enter_context(open_searcher(View(self.objects, snapshot), self._settings))
+            searcher.search(np.eye(1, snapshot.recipe.dimension, dtype=np.float32), 1, self._settings.fpir)
+            serving = Serving(searcher, self._probes_for(snapshot))
+            with self._turn:
+                self._advance(serving, snapshot)
+            replaced, self._opened = self._opened, stack.pop_all()
+        closing = threading.Timer(_DRAIN_SECONDS * searcher.is_remote, replaced.close)
+        closing.daemon = True
+        closing.start()
+
+    def _probes_for(self, snapshot: Snapshot) -> Probes | None:
+        if self._serving and self._serving.searcher.snapshot.fingerprint == snapshot.fingerprint:
+            return self._serving.probes
+        if not snapshot.recipe.model:
+            return None
+        # --model says where the pack at the start is, and not where a later one will be.
+        settings = self._settings.model_copy(update={"model": None}) if self._serving else self._settings
+        probes = Probes(snapshot.recipe, settings, lasting=True)
+        probes.warm_up()
+        return probes

@@ -1,0 +1,73 @@
+"""Looking up faces, identities and failures for the API."""
+
+import io
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from PIL import Image
+
+from index.store.draft import Draft
+from index.store.keys import content_hash
+from index.store.records import PhotoRecord, Row
+from index.store.view import View
+from schemas.api import Face, FaceList, FailedPhoto, FailedPhotos, Identity
+from schemas.errors import NotFoundError, PhotoError
+from schemas.log import TableName
+from schemas.options import Failure, Rejection
+from workers.query.photo_files import read_photo
+from workers.vision.geometry import box_transforms, squared
+from workers.vision.photo import Photo
+
+_CROP_SIDE, _CROP_MARGIN = 160, 1.3
+_SHOWN = list(Face.model_fields)
+
+
+def stored_face(view: View, face_id: str) -> tuple[PhotoRecord, Row]:
+    for record, face in Draft(view).faces([face_id]):
+        if not record.deleted:
+            return record, face
+    raise NotFoundError("The gallery has no such face.")
+
+
+def crop_of(view: View, face_id: str) -> bytes:
+    """A JPEG. An imported row can name any path, so only bytes that an ingest has hashed are ever shown."""
+    record, face = stored_face(view, face_id)
+    data = read_photo(record.photo) if record.row["content"] and face["box"] else None
+    if not isinstance(data, bytes) or content_hash(data) != record.row["content"]:
+        raise NotFoundError("This face was imported, or its photo has changed or cannot be read from here.")
+    (matrix,) = box_transforms(squared(np.array([face["box"]], np.float32), _CROP_MARGIN), _CROP_SIDE)
+    try:
+        pixels = Photo(data).warp(matrix, _CROP_SIDE)
+    except PhotoError as error:
+        raise NotFoundError(f"This face's photo cannot be decoded ({error}).") from None
+    Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=85)
+    return file.getvalue()
+
+
+def identity_of(view: View, name: str, limit: int) -> Identity:
+    rows = view.of_identities([name], _SHOWN).sort_by("face_id")
+    if not len(rows):
+        raise NotFoundError("The gallery has no such identity.")
+    return Identity(identity=name, total=len(rows), faces=[Face(**row) for row in rows[:limit].to_pylist()])
+
+
+def rejected_faces(view: View, reason: Rejection, limit: int) -> FaceList:
+    total = view.snapshot.counted("rejected").get(reason, 0)
+    rows = _first(view, "faces", _SHOWN, "rejected", reason, min(limit, total))
+    return FaceList(total=total, faces=[Face(**row) for row in rows])
+
+
+def failed_photos(view: View, reason: Failure, limit: int) -> FailedPhotos:
+    total = view.snapshot.counted("failed").get(reason, 0)
+    rows = _first(view, "photos", ["photo", "error", "failure"], "failure", reason, min(limit, total))
+    return FailedPhotos(total=total, photos=[FailedPhoto(**row) for row in rows])
+
+
+def _first(view: View, table: TableName, columns: list[str], column: str, value: str, count: int) -> Iterator[Row]:
+    parts: Iterator[pa.Table] = view.scan(table, columns)
+    while count > 0 and (rows := next(parts, None)) is not None:
+        found = rows.filter(pc.equal(rows[column], str(value)))[:count]
+        count -= len(found)
+        yield from found.to_pylist()

@@ -1,0 +1,206 @@
+"""The routes under /v1."""
+
+import asyncio
+from collections.abc import Iterable
+from typing import Annotated
+
+import numpy as np
+from fastapi import APIRouter, Query, Request, Response
+from pydantic import BaseModel
+from starlette.concurrency import run_in_threadpool
+
+from index.search.filters import Filter
+from index.status import gallery_status
+from index.store import inbox
+from index.store.audit import matched
+from index.store.labels import identity_name
+from index.store.notifications import photos_in
+from index.store.view import View
+from index.upkeep.erasure import Target
+from schemas.api import MAX_LISTED, Accepted, ErrorBody, Face, FaceList, FailedPhotos, Identity
+from schemas.errors import InputError, PhotoError, TooLargeError
+from schemas.options import Failure, Rejection
+from schemas.results import Comparison, FaceResult, QueryResult, Receipt, SearchResults, Status
+from schemas.settings import MAX_K
+from workers.query import bodies, records
+from workers.query.gate import route_of
+from workers.query.probes import compare_photos, search_photos
+from workers.query.service import Asked, Service
+from workers.vision.pipeline import Faces
+
+_SMALL_BODY, _FEW_HITS = 64 << 10, 500  # larger ones are parsed or written off the event loop
+_EVENT = {"Records": [{"s3": {"bucket": {"name": "photos"}, "object": {"key": "staff/ana+lima/1.jpg"}}}]}
+
+Limit = Annotated[int, Query(ge=1, le=MAX_LISTED)]
+
+router = APIRouter(prefix="/v1", responses={"4XX": {"model": ErrorBody}, "5XX": {"model": ErrorBody}})
+
+
+class _Asking(BaseModel):
+    k: Annotated[int | None, Query(ge=1, le=MAX_K, description="Hits for each face. Default: 10.")] = None
+    fpir: Annotated[float | None, Query(gt=0, lt=1, description="The share of strangers that may match.")] = None
+    identity: Annotated[list[str], Query(description="Search only these identities.")] = []
+    prefix: Annotated[str, Query(description="Search only photos whose path or URI starts with this.")] = ""
+    per_identity: Annotated[bool, Query(description="One hit for each identity.")] = False
+
+    def of(self, service: Service) -> Asked:
+        only = Filter(tuple(map(identity_name, self.identity)), self.prefix)
+        return Asked(self.k or service.settings.k, self.fpir or service.settings.fpir, only, self.per_identity)
+
+
+Asking = Annotated[_Asking, Query()]
+
+
+@router.post("/search", response_model=SearchResults, openapi_extra=bodies.PHOTO_BODY)
+async def search(request: Request, asking: Asking) -> Response:
+    """Search every face in a photo, the main face first."""
+    service = _service(request)
+    ((name, data),) = await bodies.photos_of(request, "image")
+    serving = service.current()
+    faces = _within_limits(await service.faces_in(serving, data))
+    found = await service.search(serving, asking.of(service), faces.vectors) if isinstance(faces, Faces) else []
+    return await _answer(request, search_photos([name], [faces], lambda _: found))
+
+
+@router.post("/identify", response_model=SearchResults, openapi_extra=bodies.PHOTO_BODY)
+async def identify(request: Request, asking: Asking) -> Response:
+    """As `search`, with one hit for each identity."""
+    return await search(request, asking.model_copy(update={"per_identity": True}))
+
+
+@router.post("/search/vectors", response_model=SearchResults, openapi_extra=bodies.VECTORS_BODY)
+async def search_vectors(request: Request, asking: Asking) -> Response:
+    """Search vectors of the gallery's model, given as JSON or as an .npy file. There is one result for each."""
+    service, body = _service(request), await request.body()
+    serving = service.current()
+    arguments = body, asking.of(service), serving.searcher.snapshot.recipe.dimension
+    small = len(body) <= _SMALL_BODY
+    vectors, asked = bodies.vectors_of(*arguments) if small else await run_in_threadpool(bodies.vectors_of, *arguments)
+    found = await service.search(serving, asked, vectors)
+    return await _answer(
+        request, [QueryResult(query=f"vectors[{row}]", faces=[each]) for row, each in enumerate(found)]
+    )
+
+
+@router.post("/compare", openapi_extra=bodies.described(bodies.form_of("a", "b")))
+async def compare(request: Request, fmr: Annotated[float | None, Query(gt=0, lt=1)] = None) -> Comparison:
+    """Say whether the main faces of two photos are the same person. `fmr` is the share of others that may match."""
+    service = _service(request)
+    photos = await bodies.photos_of(request, "a", "b")
+    serving = service.current()
+    found = list(map(_within_limits, await asyncio.gather(*(service.faces_in(serving, data) for _, data in photos))))
+    _record(request, [])
+    return compare_photos(["`a`", "`b`"], found, serving.searcher.snapshot, fmr or service.settings.fmr)
+
+
+@router.get("/faces/{id}")
+def face(request: Request, id: str) -> Face:
+    return Face(**records.stored_face(_view(request), id)[1])
+
+
+@router.get("/faces/{id}/crop", response_class=Response, responses={200: {"content": {"image/jpeg": {}}}})
+def crop(request: Request, id: str) -> Response:
+    """The face, cut from its source photo."""
+    return Response(records.crop_of(_view(request), id), media_type="image/jpeg")
+
+
+@router.get("/faces/{id}/similar", response_model=SearchResults)
+async def similar(request: Request, id: str, asking: Asking) -> Response:
+    """Search for a stored face. The face itself is left out."""
+    service = _service(request)
+    serving, asked = service.current(), asking.of(service)
+    await run_in_threadpool(records.stored_face, _view(request), id)
+    _, stored = await run_in_threadpool(records.stored_face, serving.searcher.view, id)
+    if stored["embedding"] is None:
+        raise InputError(f"This face was rejected as {stored['rejected']}, so it has no vector.")
+    (found,) = await service.search(serving, asked._replace(k=asked.k + 1), np.array([stored["embedding"]]))
+    hits = [hit for hit in found.hits if hit.face_id not in (id, stored["copy_of"])][: asked.k]
+    own = {"hits": hits, "box": stored["box"], "quality": stored["quality"]}
+    return await _answer(request, [QueryResult(query=id, faces=[found.model_copy(update=own)])])
+
+
+@router.get("/identities/{name:path}")
+def identity(request: Request, name: str, limit: Limit = MAX_LISTED) -> Identity:
+    return records.identity_of(_view(request), identity_name(name), limit)
+
+
+@router.get("/status")
+def status(request: Request) -> Status:
+    return gallery_status(_view(request), _service(request).settings.fpir)
+
+
+@router.get("/rejections/{reason}")
+def rejections(request: Request, reason: Rejection, limit: Limit = 50) -> FaceList:
+    """Some of the faces that the quality filter rejected for this reason."""
+    return records.rejected_faces(_view(request), reason, limit)
+
+
+@router.get("/failures/{reason}")
+def failures(request: Request, reason: Failure, limit: Limit = 50) -> FailedPhotos:
+    """Some of the photos that failed for this reason."""
+    return records.failed_photos(_view(request), reason, limit)
+
+
+@router.delete("/faces/{id}")
+def erase_face(request: Request, id: str) -> Receipt:
+    """Erase a face and its copies. Needs an admin key."""
+    return _erase(request, Target(faces=[id]), "such face")
+
+
+@router.delete("/identities/{name:path}")
+def erase_identity(request: Request, name: str) -> Receipt:
+    """Erase every face of an identity. Needs an admin key."""
+    return _erase(request, Target(identities=list(filter(None, [identity_name(name)]))), "such identity")
+
+
+@router.delete("/photos")
+def erase_photo(request: Request, uri: str) -> Receipt:
+    """Erase every face in a photo. Needs an admin key."""
+    return _erase(request, Target(photos=[uri]), "such photo")
+
+
+@router.post(
+    "/events",
+    status_code=202,
+    openapi_extra=bodies.described({"application/json": {"type": "object", "examples": [_EVENT]}}),
+)
+async def events(request: Request) -> Accepted:
+    """Take a bucket notification. It is stored before this replies, for the intake to act on. Needs an admin key."""
+    photos = await run_in_threadpool(photos_in, await request.body())
+    await run_in_threadpool(inbox.post, _service(request).gallery.objects, photos)
+    return Accepted(photos=len(photos))
+
+
+def _service(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+def _view(request: Request) -> View:
+    gallery = _service(request).gallery
+    gallery.current()
+    return View(gallery.objects, gallery.head)
+
+
+def _within_limits(faces: Faces | PhotoError) -> Faces | PhotoError:
+    if isinstance(faces, PhotoError) and faces.failure is Failure.TOO_LARGE:
+        raise TooLargeError(f"The photo has {faces.detail}.")
+    return faces
+
+
+def _record(request: Request, faces: Iterable[str]) -> None:
+    _service(request).audit.record(request.state.key, route_of(request.scope), faces, request.state.id)
+
+
+def _erase(request: Request, target: Target, what: str) -> Receipt:
+    return _service(request).erase(target, what, lambda faces: _record(request, faces))
+
+
+async def _answer(request: Request, results: list[QueryResult]) -> Response:
+    def written() -> str:
+        _record(request, matched(faces))
+        return SearchResults(results=results).model_dump_json()
+
+    faces: list[FaceResult] = [face for result in results for face in result.faces]
+    few = sum(len(face.hits) for face in faces) <= _FEW_HITS
+    return Response(written() if few else await run_in_threadpool(written), media_type="application/json")

@@ -1,0 +1,99 @@
+"""The query worker: its application, and running it."""
+
+import gc
+import logging
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+
+import uvicorn
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import FileResponse
+from fastapi.staticfiles import StaticFiles
+from fastapi_offline import FastAPIOffline
+from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic import ValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from schemas.api import ErrorBody, Health
+from schemas.errors import FacedexError
+from schemas.settings import Settings
+from workers.query.access import Access
+from workers.query.gate import Gate, JsonLines, error_response
+from workers.query.live import LiveGallery
+from workers.query.routes import router
+from workers.query.service import Service
+from workers.query.sockets import listening, url_of
+
+_CONSOLE = Path(__file__).with_name("console")
+_CONSOLE_POLICY = {"Content-Security-Policy": "default-src 'self'; img-src 'self' blob: data:; form-action 'none'"}
+_SHUTDOWN_SECONDS = 20
+
+
+def serve(settings: Settings, announce: Callable[[str], None]) -> None:
+    """Ends after SIGINT or SIGTERM, when running requests have been answered and audited."""
+    access = Access(settings)
+    with listening(settings.host, settings.port) as listener, LiveGallery(settings) as gallery:
+        service = Service(gallery, settings)
+        config = uvicorn.Config(
+            Gate(application(service), access, service.metrics, settings.max_requests),
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            proxy_headers=False,
+            ws="none",
+            timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
+        )
+        for handler in logging.getLogger("workers").handlers:
+            handler.setFormatter(JsonLines())
+        gc.freeze()
+        listener.listen()
+        announce(url_of(settings.host, settings.port))
+        with service.auditing():
+            uvicorn.Server(config).run([listener])
+
+
+def application(service: Service) -> FastAPI:
+    async def refuse(request: Request, error: Exception) -> Response:
+        return error_response(error, request.state.id)
+
+    app: FastAPI = FastAPIOffline(
+        title="facedex",
+        version=version("facedex"),
+        summary="1:N face search. A match is a lead for a person to check.",
+        redoc_url=None,
+        redirect_slashes=False,
+        swagger_ui_parameters={"validatorUrl": None},
+        exception_handlers=dict.fromkeys(
+            (HTTPException, RequestValidationError, ValidationError, FacedexError, ClientDisconnect, 500), refuse
+        ),
+    )
+    app.state.service = service
+    app.include_router(router)
+    app.mount("/console", StaticFiles(directory=_CONSOLE))
+
+    @app.get("/", include_in_schema=False)
+    async def console() -> Response:
+        return FileResponse(_CONSOLE / "index.html", headers=_CONSOLE_POLICY)
+
+    @app.get("/healthz")
+    async def healthz() -> Health:
+        """The process is alive."""
+        return Health(status="ok")
+
+    @app.get("/readyz", responses={503: {"model": ErrorBody}})
+    async def readyz() -> Health:
+        """The models are warm, and the gallery is up to date."""
+        service.current()
+        return Health(status="ready")
+
+    @app.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
+    def metrics() -> Response:
+        return Response(service.metrics.text(), media_type=CONTENT_TYPE_LATEST)
+
+    document = app.openapi()
+    document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    document["security"] = [{"key": []}, {}]
+    return app
