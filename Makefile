@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-all test-gpu lint
 
 install: .venv/.installed
 
@@ -14,7 +14,14 @@ demo: install
 	$(BIN)/facedex demo
 
 test: install
+	$(BIN)/pytest -m "not slow"
+
+test-all: install
 	$(BIN)/pytest
+
+test-gpu: install
+	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch sees no GPU.')"
+	$(BIN)/pytest -m gpu
 
 lint: install
 	$(BIN)/ruff check .

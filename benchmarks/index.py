@@ -9,20 +9,16 @@ faces of a labelled gallery of the same dimension, and makes mated probes of one
 """
 
 import argparse
-import json
 import os
 import shutil
-import subprocess
-import sys
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import faiss
 import numpy as np
-import psutil
 import pyarrow as pa
 
+from benchmarks.commands import facedex, measured
 from benchmarks.synthetic import BLOCK, Faces
 from index.search.ranking import exact
 from index.search.searcher import Searcher
@@ -101,23 +97,10 @@ def prepare(folder, data):
     return np.load(folder / "truth.npy")
 
 
-def reindex(gallery, *flags):
-    """The command's summary, and the most memory of its own that any of its processes held."""
-    command = [sys.executable, "-m", "flows.reindex", "--gallery", gallery, "--json", *flags]
-    peak = 0
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-        while process.poll() is None:
-            with suppress(psutil.Error):
-                family = [parent := psutil.Process(process.pid), *parent.children(recursive=True)]
-                peak = max(peak, *(member.memory_info().rss for member in family))
-            time.sleep(0.25)
-        return json.load(process.stdout), peak
-
-
 def measure_facedex(folder, data, truth, build):
     gallery = str(folder / "gallery")
     if build:
-        summary, peak = reindex(gallery, "--full")
+        summary, _, peak = measured("reindex", "--gallery", gallery, "--full")
         print(f"full build: {summary}, peak {peak / 1e9:.2f} GB", flush=True)
     view = View.open(gallery)
     release = view.snapshot.release
@@ -142,7 +125,7 @@ def measure_growth(folder, data):
     with Job(open_objects(str(copy))) as job:
         count = data.faces // 100
         store(job, data.generator.strangers(count), np.arange(data.faces, data.faces + count))
-    print(f"1% more: {reindex(str(copy))[0]}", flush=True)
+    print(f"1% more: {facedex('reindex', '--gallery', copy)}", flush=True)
     shutil.rmtree(copy)
 
 

@@ -7,7 +7,9 @@ import pytest
 from hypothesis import settings
 
 import schemas  # noqa: F401  (the telemetry switches, before boto3, Ray or Prefect load)
+from schemas.options import Device
 from tests import servers
+from workers.vision.engine import chosen_device
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
@@ -120,3 +122,8 @@ def no_ray():
 
     with in_this_process():
         yield
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and chosen_device(Device.AUTO) is Device.CPU:
+        pytest.skip("needs a GPU")

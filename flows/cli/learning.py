@@ -20,7 +20,7 @@ def train(
     loss: Loss = Loss.ARCFACE,
     scale: Annotated[float, Option(help="Of arcface and cosface.")] = 64,
     margin: Annotated[float | None, Option(help="Default: the loss's paper's; 0.5 for arcface.")] = None,
-    epochs: Annotated[int | None, Option(help="Default: 10 for a head, 4 for --tune all, 30 for --arch.")] = None,
+    epochs: Annotated[int | None, Option(help="Default: 20 for a head, 4 for --tune all, 30 for --arch.")] = None,
     hard_epochs: Annotated[int, Option(help="Extra epochs on the hardest faces.")] = 0,
     batch: Annotated[int | None, Option(help="Default: 256 for a head, and otherwise 64.")] = None,
     rate: Annotated[float | None, Option(help="AdamW's peak learning rate.")] = None,

@@ -17,6 +17,9 @@ SAMPLE_A_LIST = 32
 LEAST_SAMPLE = 20_000
 _VARIANCE_KEPT = 0.9
 _LEAST_CODED = 128  # dimensions; fewer save nothing, and lose faces that are unlike most of the gallery
+_HELD_OUT = 32  # one face in so many, to learn how far from a centroid faces usually lie
+_REMOTE_SPREADS, _REMOTE_LISTS = 2.5, 4
+_LEAST_MEMBERS = 4  # of a list in the sample; a centroid of fewer would be one person's vector, beyond erasure
 _ROUNDS = 4  # of k-means; faces form no tight clusters, so more gain nothing
 
 
@@ -26,6 +29,7 @@ class Quantizer:
     axes: Floats  # (dimension, coded)
     centroids: Floats  # (lists, coded), all of one length, so the inner product picks the nearest
     codebooks: Floats  # flat, as FAISS holds them
+    remote: float = 0  # a face that scores less with its nearest centroid lies far from all of them
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -42,6 +46,13 @@ class Quantizer:
     def assign(self, projected: Floats) -> Ints:
         """The list that each face is stored in."""
         return _nearest(self._assigner, projected)
+
+    def further_lists(self, projected: Floats, nearest: Ints) -> tuple[Ints, Ints]:
+        """Rows, and more lists to store each in. A face unlike most of the gallery would be missed in just one."""
+        remote = np.flatnonzero(np.einsum("ij,ij->i", projected, self.centroids[nearest]) < self.remote)
+        lists = faiss.knn(projected[remote], self.centroids, _REMOTE_LISTS, faiss.METRIC_INNER_PRODUCT)[1]
+        further = lists != nearest[remote, None]
+        return remote[np.nonzero(further)[0]], lists[further]
 
     def probe(self, projected: Floats, count: int) -> tuple[Floats, Ints]:
         """The scores and numbers of the lists that each query scans, in no order."""
@@ -71,15 +82,18 @@ def train(first: Floats, more: Iterable[Floats], lists: int) -> tuple[Quantizer,
     mean = first.mean(axis=0)
     axes = _principal_axes(first - mean, random)
     sample = np.concatenate([_projected(part, mean, axes) for part in more])
+    unseen, sample = sample[::_HELD_OUT], np.delete(sample, np.s_[::_HELD_OUT], axis=0)
 
     centroids = sample[random.choice(len(sample), lists, replace=False)]
     for _ in range(_ROUNDS):
         nearest = _nearest(_assigner_for(centroids), sample)
-        sums = centroids * np.float32(1e-3)  # a list that drew no face keeps its place
+        sums = np.zeros_like(centroids)
         order = np.argsort(nearest, kind="stable")
         used, starts = np.unique(nearest[order], return_index=True)
         for number, members in zip(used, np.split(order, starts[1:]), strict=True):
             sums[number] += sample[members].sum(axis=0)
+        for number in np.flatnonzero(np.bincount(nearest, minlength=lists) < _LEAST_MEMBERS):
+            sums[number] += sample[random.integers(len(sample), size=2 * _LEAST_MEMBERS)].sum(axis=0)
         centroids = _unit(sums)
 
     some = random.permutation(len(sample))[:LEAST_SAMPLE]
@@ -87,7 +101,11 @@ def train(first: Floats, more: Iterable[Floats], lists: int) -> tuple[Quantizer,
     centroids *= np.einsum("ij,ij->i", sample[some], centroids[nearest[some]]).mean()
     codec = faiss.ProductQuantizer(sample.shape[1], SUBQUANTIZERS, 4)
     codec.train(sample[some] - centroids[nearest[some]])
-    quantizer = Quantizer(mean, axes, centroids, faiss.vector_to_array(codec.centroids))
+    low, usual = np.quantile(
+        np.einsum("ij,ij->i", unseen, centroids[_nearest(_assigner_for(centroids), unseen)]), [0.16, 0.5]
+    )
+    remote = float(usual - _REMOTE_SPREADS * (usual - low))
+    quantizer = Quantizer(mean, axes, centroids, faiss.vector_to_array(codec.centroids), remote)
     return quantizer, imbalance(np.bincount(nearest, minlength=lists))
 
 

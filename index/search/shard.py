@@ -125,6 +125,8 @@ class OpenShard:
             return scan(self._on_gpu, projected, lists, count, gpu.MOST_RESULTS).rows
 
     def rescored(self, queries: Floats, rows: Ints, k: int) -> Ranking:
+        rows = np.sort(rows, axis=1)
+        rows[:, 1:][rows[:, 1:] == rows[:, :-1]] = -1  # a face can be in several lists
         scores = np.empty(rows.shape, np.float32)
         step = max(1, _BLOCK_VALUES // 16 // (rows.shape[1] * self._half.d))  # stays in the processor's cache
         for at in range(0, len(rows), step):
@@ -167,10 +169,12 @@ def scan(index: Any, projected: Floats, lists: Lists, count: int, lists_a_call: 
 def _add(codes: Any, quantizer: Quantizer, vectors: Floats, first_row: int) -> None:
     projected = quantizer.project(vectors)
     lists = quantizer.assign(projected)
-    encoded = codes.pq.compute_codes(projected - quantizer.centroids[lists])
+    again, further = quantizer.further_lists(projected, lists)
+    rows, lists = np.concatenate([np.arange(len(vectors)), again]), np.concatenate([lists, further])
+    encoded = codes.pq.compute_codes(projected[rows] - quantizer.centroids[lists])
     # A stand-alone code starts with its list's number, low byte first.
     numbers = lists.astype("<i8").view(np.uint8).reshape(-1, 8)[:, : codes.coarse_code_size()]
-    codes.add_sa_codes(np.hstack([numbers, encoded]), np.arange(first_row, first_row + len(vectors)))
+    codes.add_sa_codes(np.hstack([numbers, encoded]), first_row + rows)
 
 
 def _record(dimension: int) -> np.dtype[np.void]:

@@ -88,6 +88,8 @@ class ShardSet:
             enough = (found >= 0).sum(axis=1) >= max(k, count // 2)
             found, done = _packed(found[enough], count), short[enough]
             scores[done], rows[done] = shard.rescored(queries[done], found, k)
+            if (repeats := rows[done, -1] < 0).any():  # so many candidates were the same faces that k are not left
+                enough[np.flatnonzero(enough)[repeats]], count = False, 4 * count
             short, fetched = short[~enough], fetched * 8
         if len(short):
             scores[short], rows[short] = shard.search_exactly(queries[short], k, dead, allowed)

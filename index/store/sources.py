@@ -49,6 +49,12 @@ class Source:
     def is_remote(self) -> bool:
         return not isinstance(self.objects, Folder)
 
+    @property
+    def is_unseen(self) -> bool:
+        """Whether this machine has no such folder, or only the empty one that a disk is mounted on elsewhere."""
+        root = self.objects.local_path("")
+        return root is not None and not (root.is_dir() and any(root.iterdir()))
+
     def check(self, may_be_empty: bool = False) -> None:
         """Fail early if there is nothing to list."""
         if isinstance(self.objects, Folder):

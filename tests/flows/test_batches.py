@@ -107,7 +107,7 @@ def test_a_photo_deleted_after_the_listing_is_not_a_failure(one_pass, photos, ga
 
 
 def test_a_source_that_the_worker_cannot_see_is_an_error(one_pass, photos):
-    with pytest.raises(InputError, match="does not exist"):
+    with pytest.raises(InputError, match="cannot see"):
         one_pass(meanwhile=lambda: photos.rename(photos.with_name("unmounted")))
 
 

@@ -110,7 +110,8 @@ def test_another_model_is_refused_and_changes_nothing(ingested, photos):
         (["--model", "dlib", "--device", "cuda"], "--device"),
     ],
 )
-def test_a_run_that_cannot_start_leaves_no_gallery(ingested, gallery, flags, cause):
+def test_a_run_that_cannot_start_leaves_no_gallery(ingested, gallery, flags, cause, monkeypatch):
+    monkeypatch.setattr("workers.vision.engine._has_cuda", lambda: False)
     assert cause in refusal("ingest", ingested[0], *flags)
     assert "does not exist" in refusal("ingest", "absent", *flags)
     assert not Path(gallery).exists()
@@ -157,3 +158,13 @@ def test_bad_credentials_stop_the_run_before_any_photo_is_marked(seaweedfs, new_
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
     assert "AWS_ACCESS_KEY_ID" in refusal("ingest", source, "--model", "dlib")
     assert not Path(gallery).exists()
+
+
+@pytest.mark.gpu
+def test_cuda_actors_store_the_faces_that_cpu_actors_do(ingested, photos, gallery, monkeypatch):
+    def vectors(device):
+        monkeypatch.setenv("FACEDEX_GALLERY", f"{gallery}-{device}")
+        result("ingest", photos, "--model", "dlib", "--device", device)
+        return np.array([face["embedding"] for face in exported()])
+
+    assert (vectors("cuda") * vectors("cpu")).sum(axis=1).min() > 0.995

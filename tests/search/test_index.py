@@ -2,7 +2,6 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-import faiss
 import numpy as np
 import pytest
 
@@ -211,7 +210,7 @@ def test_the_8_bit_loading_that_gpus_take_agrees_with_fast_scan(first_shard):
     assert np.mean([len(set(a) & set(b)) for a, b in zip(fast.rows, plain.rows, strict=True)]) > 19
 
 
-@pytest.mark.skipif(not faiss.get_num_gpus(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_a_gpu_proposes_the_same_candidates(first_shard):
     shard, trained = first_shard
     projected = trained.project(PROBES[:200])

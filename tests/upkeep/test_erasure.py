@@ -103,10 +103,7 @@ def test_the_codes_go_too(gallery, cache, monkeypatch):
     build(objects, shard_size=4000)
     result("erase", "--photo", "/photos/5.jpg")
     assert result("cleanup", "--grace", "0s")["shards_rewritten"] == 1
-    assert (
-        sum(OpenShard(objects, shard, 64, cache).codes.ntotal for shard in view_of(objects).snapshot.release.shards)
-        == 7999
-    )
+    assert sum(OpenShard(objects, shard, 64, cache).size for shard in view_of(objects).snapshot.release.shards) == 7999
     assert len(list(Path(gallery).rglob("*.codes"))) == 2
     assert traces(contents(gallery), vectors[5:6]) == []
 

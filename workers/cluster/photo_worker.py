@@ -11,7 +11,7 @@ from index.store.keys import content_hash
 from index.store.pending import PendingPhoto
 from index.store.segments import write_segment
 from index.store.sources import Source
-from schemas.errors import ArchivedError, MissingObjectError, PhotoError, StorageError
+from schemas.errors import ArchivedError, InputError, MissingObjectError, PhotoError, StorageError
 from schemas.log import Recipe
 from schemas.options import Device, Failure
 from schemas.settings import Settings
@@ -97,7 +97,10 @@ def _fetch(source: Source, photo: PendingPhoto) -> Fetched:
     except PhotoError as error:
         return error
     except MissingObjectError:
-        source.check(may_be_empty=True)  # or a source that this machine cannot see would look like deleted photos
+        if source.is_unseen:  # or it would look like deleted photos
+            raise InputError(
+                f"A Ray worker cannot see {source.objects.uri}. Put the photos on S3 or on a shared disk."
+            ) from None
         return None
     except StorageError as error:
         return PhotoError(Failure.ARCHIVED if isinstance(error, ArchivedError) else Failure.UNREADABLE, str(error))

@@ -15,6 +15,7 @@ from workers.cluster.runtime import result_of
 
 _START_SECONDS = 900  # to be placed on a node, download a pack and load it
 _START_ATTEMPTS = 3
+_STOP_SECONDS = 10
 IDLE_SECONDS = 3600  # after which a shared actor ends itself
 
 Place = dict[str, Any]  # Ray's options for one actor
@@ -22,6 +23,10 @@ Place = dict[str, Any]  # Ray's options for one actor
 
 class ActorLostError(ClusterError):
     """The actor died or hung during a call, and has been replaced. The call may have finished first."""
+
+
+class NoRoomError(ClusterError):
+    """Ray did not place the actor."""
 
 
 class _Host:
@@ -93,7 +98,7 @@ class Actor:
                 result_of(self._starting, _START_SECONDS)
                 return
             except GetTimeoutError:
-                raise ClusterError(
+                raise NoRoomError(
                     f"Ray found no room for an actor in {_START_SECONDS} s. Check `ray status`."
                 ) from None
             except (RayActorError, OutOfMemoryError):
@@ -102,14 +107,19 @@ class Actor:
 
 
 class ActorPool:
-    """A context manager. `call` blocks until an actor is free, and may be used from many threads."""
+    """A context manager. `call` blocks until an actor is free, and may be used from many threads.
+
+    Only actors that have started are lent. Or two jobs that each got half of a cluster would wait for each other.
+    """
 
     def __init__(self, make: Callable[[], Any], places: Sequence[Place]) -> None:
         self.size = len(places)
         self._actors = [Actor(make, place) for place in places]
-        self._free: queue.SimpleQueue[Actor] = queue.SimpleQueue()
+        self._free: queue.SimpleQueue[Actor | Exception] = queue.SimpleQueue()
+        self._running: set[Actor] = set()
+        self._waits: list[threading.Thread] = []
         for actor in self._actors:
-            self._free.put(actor)
+            self._admit(actor)
 
     def __enter__(self) -> Self:
         return self
@@ -117,14 +127,40 @@ class ActorPool:
     def __exit__(self, *_: object) -> None:
         for actor in self._actors:
             actor.stop()
+        for wait in self._waits:
+            wait.join(_STOP_SECONDS)
+        self._free.put(ClusterError("The actors were stopped."))
 
     def wait_until_started(self) -> None:
-        for actor in self._actors:
-            actor.wait_until_started()
+        self._free.put(self._take())
 
     def call(self, method: str, *arguments: Any, timeout: float) -> Any:
-        actor = self._free.get()
+        actor, lost = self._take(), False
         try:
             return actor.call(method, *arguments, timeout=timeout)
+        except ActorLostError:
+            lost = True
+            raise
         finally:
-            self._free.put(actor)
+            self._admit(actor) if lost else self._free.put(actor)
+
+    def _take(self) -> Actor:
+        taken = self._free.get()
+        if isinstance(taken, Exception):
+            self._free.put(taken)
+            raise taken
+        return taken
+
+    def _admit(self, actor: Actor) -> None:
+        def wait() -> None:
+            try:
+                actor.wait_until_started()
+                self._running.add(actor)
+                self._free.put(actor)
+            except Exception as error:
+                if not (self._running and isinstance(error, NoRoomError)):
+                    self._free.put(error)
+
+        self._running.discard(actor)
+        self._waits.append(thread := threading.Thread(target=wait, daemon=True))
+        thread.start()

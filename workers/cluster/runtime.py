@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+import signal
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -51,6 +52,7 @@ def _started() -> Iterator[None]:
     quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
     with ExitStack() as stack:
         stack.callback(ray.shutdown)
+        on_terminate = signal.getsignal(signal.SIGTERM)
         if joined := cluster_address():
             try:
                 ray.init(joined, **quiet)
@@ -60,6 +62,8 @@ def _started() -> Iterator[None]:
         else:
             with private_head(), _for_children(_KEEP_MEMORY):
                 ray.init("local", include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES, **quiet)
+        if callable(on_terminate) and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_terminate)  # Ray has put its own in place, which prints a crash report
         yield
 
 

@@ -38,6 +38,8 @@ class Dataset:
     def of(
         cls, paths: Sequence[Path], model: str, layout: Layout, quality: Quality, work: Path, run: MapFunction
     ) -> Self:
+        if not paths:
+            raise InputError("There are no photos in folders. Give a folder for each person.")
         if not (work / "vectors.npy").exists():
             side = FEEDS[layout].side or 0
             crops = np.lib.format.open_memmap(work / "crops.npy", "w+", np.uint8, (len(paths), side, side, 3))

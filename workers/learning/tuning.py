@@ -27,7 +27,7 @@ _VIEWS = 2  # augmented ones of each face, beside the plain one, that a frozen n
 _CROPS_AT_ONCE = 256
 _PCA_FACES = 20_000
 # Epochs, batch size and rate.
-_HEAD, _ALL, _NEW = (10, 256, 3e-4), (4, 64, 2e-5), (30, 64, 1e-3)
+_HEAD, _ALL, _NEW = (20, 256, 1e-3), (4, 64, 2e-5), (30, 64, 1e-3)
 
 
 @dataclass(frozen=True)

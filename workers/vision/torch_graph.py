@@ -4,9 +4,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 import torch
 from onnx import helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -38,10 +40,9 @@ class TorchGraph(nn.Module):
         self._nodes = []
         for node in graph.node:
             attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
-            if node.op_type == "Constant":
-                arrays[node.output[0]] = numpy_helper.to_array(attributes["value"])
-            elif node.op_type == "Identity" and node.input[0] in arrays:
-                arrays[node.output[0]] = arrays[node.input[0]]
+            if all(name in arrays for name in node.input):  # it does not depend on the images
+                constants = ReferenceEvaluator(node).run(None, {name: arrays[name] for name in node.input})
+                arrays.update(zip(node.output, map(np.asarray, constants), strict=True))
             elif node.op_type in _OPERATIONS:
                 self._nodes.append((node.op_type, list(node.input), node.output[0], attributes))
             else:

@@ -37,7 +37,7 @@ function showHits(face) {
   const matches = face.hits.filter((hit) => hit.match).length;
   const fault = face.rejected ? ` This face is poor (${spaced(face.rejected)}).` : "";
   byId("verdict").textContent =
-    `${matches || "None"} of these reach the threshold of ${face.threshold.toFixed(3)}.${fault}` +
+    `At or above the threshold of ${face.threshold.toFixed(3)}: ${matches || "none"}.${fault}` +
     (matches ? " A match is a lead for a person to check." : "");
   byId("hits").replaceChildren(
     ...face.hits.map((hit) =>

@@ -1,0 +1,129 @@
+"""Random `kill -9`s of drivers and actors, while two ingests, a reindex and a cleanup share one gallery.
+
+    python -m benchmarks.faults LFW PACK [--seaweedfs] [--kills 50] [--seed 0]
+
+Between kills, photos are added, replaced, renamed and deleted, and people are erased. At the end the gallery must
+hold the faces of one clean ingest, less the erased ones. With `--seaweedfs`, source and gallery are both buckets.
+"""
+
+import argparse
+import os
+import random
+import subprocess
+import tempfile
+import time
+from collections import Counter
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import boto3
+import numpy as np
+import psutil
+import pyarrow.parquet as pq
+import ray
+
+from benchmarks.commands import FACEDEX, facedex
+from index.store.job import Job
+from index.store.keys import content_hash
+from index.store.leases import read_leases
+from index.store.objects import open_objects
+from index.upkeep.erasure import Target, erase
+from tests import servers
+from workers.cluster import runtime
+
+
+def s3_root(stack, folder):
+    os.environ.update(AWS_ACCESS_KEY_ID="test", AWS_SECRET_ACCESS_KEY="test", AWS_DEFAULT_REGION="us-east-1")
+    os.environ["AWS_ENDPOINT_URL"] = stack.enter_context(servers.seaweedfs(folder))
+    boto3.Session().client("s3").create_bucket(Bucket="benchmark")
+    return "s3://benchmark"
+
+
+def faces_of(gallery, folder):
+    facedex("export", folder / "faces.parquet", "--gallery", gallery)
+    return pq.read_table(folder / "faces.parquet").sort_by("face_id").to_pylist()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("lfw", type=Path)
+    parser.add_argument("pack")
+    parser.add_argument("--seaweedfs", action="store_true")
+    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--seed", type=int, default=0)
+    given = parser.parse_args()
+    chance, unused = random.Random(given.seed), iter(sorted(given.lfw.rglob("*.jpg")))
+
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        root = s3_root(stack, folder) if given.seaweedfs else str(folder)
+        source, gallery = open_objects(f"{root}/photos"), f"{root}/gallery"
+        with runtime.private_head():
+            ray.init("local", num_cpus=4, include_dashboard=False, log_to_driver=False, logging_level="ERROR")
+        stack.callback(ray.shutdown)
+        os.environ.update(RAY_ADDRESS=runtime.address(), FACEDEX_GALLERY=gallery, FACEDEX_ACTORS="1")
+        files, erased, tally = {}, set(), Counter()
+
+        def put(key, data):
+            source.put(key, data)
+            files[key] = data
+
+        def change():
+            for path in (next(unused) for _ in range(20)):
+                put(f"{path.parent.name}/{path.name}", path.read_bytes())
+            replaced, renamed, copied, deleted = chance.sample(sorted(files), 4)
+            put(replaced, next(unused).read_bytes())
+            for key in (renamed, copied):
+                put(f"{key}.jpg", files[key])
+            for key in (renamed, deleted):
+                source.delete(key)
+                del files[key]
+
+        def erase_someone():
+            with Job(open_objects(gallery)) as job:
+                photos = [row["photo"] for rows in job.view.scan("photos", ["photo"]) for row in rows.to_pylist()]
+                found = erase(job, Target(photos=[chance.choice(photos)]))
+            erased.update(record.row["content"] for record in found.records)
+
+        change()
+        ingest = ["ingest", source.uri, "--labels", "folders", "--allow-deletions"]
+        facedex(*ingest, "--model", given.pack)
+        commands, running = [ingest, ingest, ["reindex"], ["cleanup", "--grace", "0s"]], {}
+        while tally["driver kills"] + tally["actor kills"] < given.kills:
+            for slot, command in enumerate(commands):
+                if slot not in running or running[slot].poll() is not None:
+                    tally[f"{command[0]} ended {running[slot].returncode}" if slot in running else "slots"] += 1
+                    running[slot] = subprocess.Popen([*FACEDEX, *command], stdout=subprocess.DEVNULL)
+            change()
+            time.sleep(chance.uniform(1, 6))
+            if chance.random() < 0.2:
+                erase_someone()
+            with suppress(psutil.Error):
+                # A driver is fair game once it holds a lease: a kill while it imports would prove little.
+                leased = {int(lease.process.split()[-1]) for lease in read_leases(open_objects(gallery)).values()}
+                victims = [("driver", each) for each in running.values() if each.pid in leased and each.poll() is None]
+                family = psutil.Process().children(recursive=True)
+                victims += [("actor", each) for each in family if each.name().startswith(("ray::_Host", "ray::_call"))]
+                if victims:
+                    kind, victim = chance.choice(victims)
+                    victim.kill()
+                    tally[f"{kind} kills"] += 1
+        for process in running.values():
+            process.wait()
+
+        facedex(*ingest)
+        purged = facedex("cleanup", "--grace", "0s")["erasures_purged"]
+        facedex(*ingest, "--gallery", f"{root}/clean", "--model", given.pack)
+        ours, clean = faces_of(gallery, folder), faces_of(f"{root}/clean", folder)
+        clean = [face for face in clean if content_hash(files[face["photo"][len(source.uri) + 1 :]]) not in erased]
+        found, wanted = (Counter((face["face_id"], face["identity"]) for face in each) for each in (ours, clean))
+        print(f"{dict(tally)}; {len(erased)} erased, purged {purged}; {len(ours)} faces; check {facedex('check')}")
+        print(f"lost {(wanted - found).total()}, doubled or resurrected {(found - wanted).total()}")
+        assert found == wanted
+        assert all(
+            a["rejected"] or np.dot(a["embedding"], b["embedding"]) > 0.9999 for a, b in zip(ours, clean, strict=True)
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,106 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from flows import train
+from schemas.options import Quality
+from schemas.training import Scores
+from tests.command import hits, refusal, result, run
+from tests.photos import encoded, folder_of_people, portrait, save
+from workers.learning.dataset import split
+from workers.vision.packs import find_pack
+from workers.vision.pipeline import Pipeline
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    photos = folder_of_people(tmp_path_factory.mktemp("people"), 10, 3)
+    save(portrait(1, 4), photos / "p1/4.jpg")
+    save(portrait(35), photos / "p1/someone else.jpg")
+    (photos / "p2/empty.jpg").touch()
+    return photos
+
+
+def test_nobody_is_on_both_sides_of_the_split():
+    people = np.repeat(np.arange(30), np.arange(30) % 3 + 1)
+    taught, unseen = split(people, np.ones(len(people), bool), 0.25, 0)
+    assert (len(set(people[taught])), len(set(people[unseen])), len(taught) + len(unseen)) == (15, 15, len(people))
+    assert not set(people[taught]) & set(people[unseen])
+
+
+def test_a_head_makes_a_pack_that_a_gallery_can_use(photos, no_ray):
+    summary = result("train", photos, "--out", "pack", "--model", "dlib", "--hard-epochs", 1, "--force")
+    assert (summary["labels_dropped"], summary["photos_unusable"]) == ([str(photos / "p1/someone else.jpg")], 1)
+    assert (summary["people_trained"], summary["people_validated"], len(summary["losses"])) == (6, 4, 21)
+    assert [path.name for path in Path().iterdir()] == ["pack"]
+    result("ingest", photos / "p3", "--model", "pack")
+    assert hits(photos / "p3/1.jpg")[0]["score"] > 0.999
+    assert "not empty" in refusal("train", photos, "--out", "pack")
+
+
+def test_a_result_that_is_no_better_is_not_written(photos, monkeypatch):
+    scores = iter([Scores(accuracy=0.9, tar=0.5, rank1=0.9), Scores(accuracy=0.95, tar=0.9, rank1=0.89)])
+    monkeypatch.setattr(train, "scores_of", lambda *_: next(scores))
+    outcome = run("train", photos, "--out", "pack", "--model", "dlib", "--loss", "joint-bayes", "--json")
+    assert (outcome.status, json.loads(outcome.out)["better"], list(Path().iterdir())) == (1, False, [])
+    assert "--force" in outcome.errors
+
+
+def test_pairs_are_scored_by_the_likelihood_ratio_of_a_joint_bayesian_pack(photos):
+    result("train", photos, "--out", "pack", "--model", "dlib", "--loss", "joint-bayes", "--force")
+    Path("pairs.txt").write_text(
+        "".join(f"p{n}/1.jpg p{n}/2.jpg 1\np{n}/1.jpg p{n + 1}/2.jpg 0\n" for n in range(1, 4))
+    )
+    scores = result("evaluate", "pairs", photos, "pairs.txt", "--model", "pack")
+    assert scores["accuracy"] == 1
+    assert abs(scores["threshold"]) > 1  # so it is no cosine
+
+
+def test_deepid_is_reduced_by_pca(photos, cache):
+    result("train", photos, "--out", "pack", "--model", "dlib", "--arch", "deepid", "--epochs", 2, "--force")
+    (faces,) = Pipeline(find_pack("pack"), cache).process([encoded(portrait(1))], Quality.STANDARD)
+    assert faces.vectors.shape == (1, 150)
+
+
+@pytest.mark.parametrize("model", ["mobilefacenet", "peers/mobilefacenet_sface_layout.onnx"])
+def test_tuning_all_of_a_network_moves_it_a_little(photos, cache, test_data, model):
+    model = str(test_data / "models" / model)
+    result(
+        "train",
+        photos,
+        "--out",
+        "pack",
+        "--model",
+        model,
+        "--tune",
+        "all",
+        "--epochs",
+        1,
+        "--loss",
+        "triplet",
+        "--margin",
+        2,
+        "--force",
+    )
+    crop = [np.asarray(portrait(20).resize((112, 112)))] * 2
+    before, after = (Pipeline(find_pack(each), cache).embedder.embed(crop)[1] for each in (model, "pack"))
+    assert 0.8 < before @ after < 0.99999
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--tune", "all"], "ArcFace layout"),
+        (["--loss", "joint-bayes", "--arch", "deepid"], "head"),
+        (["--epochs", 0], "--epochs"),
+    ],
+)
+def test_what_cannot_be_trained_is_refused(photos, flags, cause):
+    assert cause in refusal("train", photos, "--out", "pack", "--model", "dlib", *flags, status=2)
+
+
+def test_too_few_people_are_refused(photos):
+    assert "a folder for each person" in refusal("train", photos / "p1", "--out", "pack", "--model", "dlib")
+    assert list(Path().iterdir()) == []
