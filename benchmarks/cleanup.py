@@ -59,9 +59,7 @@ def quality(lfw, pack, folder):
         for face in faces.values()
         if face["copy_of"]
     }
-    print(
-        f"copies found: {found} of {len(copied)}; other photos folded: {sorted(pair for pair in joined if len(set(pair)) > 1)}"
-    )
+    print(f"copies found: {found} of {len(copied)}; other photos folded: {[p for p in joined if p[0] != p[1]]}")
     misfits = {misfit["photo"]: misfit["suggested"] for misfit in summary["misfit_faces"]}
     print(
         f"swapped labels reported: {sum(str(path) in misfits for path in swapped)} of {len(swapped)}, "
@@ -74,10 +72,8 @@ def quality(lfw, pack, folder):
 def speed(original):
     def show(title, *command):
         summary, seconds, peak = measured(*command, "--gallery", gallery)
-        print(
-            f"{title}: {seconds:.1f} s, {peak / 1e9:.1f} GB, { ({k: v for k, v in summary.items() if type(v) is int and v}) }",
-            flush=True,
-        )
+        counts = {name: value for name, value in summary.items() if type(value) is int and value}
+        print(f"{title}: {seconds:.1f} s, {peak / 1e9:.1f} GB, {counts}", flush=True)
 
     with tempfile.TemporaryDirectory(dir=original.parent) as folder:
         gallery = shutil.copytree(original, Path(folder, "gallery"), copy_function=os.link)

@@ -14,6 +14,7 @@ from index.upkeep.cleaning import clean, rehearse
 from schemas.results import CleanupSummary
 from schemas.settings import Settings
 from workers.cluster.mapping import cluster_map, on_every_node
+from workers.likeness import same_picture
 
 _WORTH_A_LOCAL_RAY = 3  # shards; with fewer, FAISS's own threads keep the cores busy
 
@@ -28,10 +29,10 @@ def cleanup(
     objects = open_objects(settings.gallery)
     shards = len(Log(objects).require().release.shards)
     if dry_run:
-        summary = rehearse(objects, settings)
+        summary = rehearse(objects, same_picture, settings)
     else:
         with cluster_map(least_tasks=2 if shards >= _WORTH_A_LOCAL_RAY else math.inf) as run:
-            summary = clean(objects, as_tasks(run), settings)
+            summary = clean(objects, as_tasks(run), same_picture, settings)
             on_every_node(partial(_prune, objects))
     summary.seconds = round(time.monotonic() - started, 2)
     report("cleanup-summary", summary)

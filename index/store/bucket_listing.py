@@ -18,13 +18,13 @@ def list_objects(client: "S3Client", bucket: str, prefix: str) -> Iterator["Obje
         """Some of the keys in (after, until], and where to go on."""
         reply = client.list_objects_v2(Bucket=bucket, Prefix=prefix, StartAfter=after)
         items = reply.get("Contents", [])
-        while reply["IsTruncated"] and not items:  # a run of delete markers can fill a page
+        while reply.get("IsTruncated") and not items:  # a run of delete markers can fill a page
             reply = client.list_objects_v2(
                 Bucket=bucket, Prefix=prefix, ContinuationToken=reply["NextContinuationToken"]
             )
             items = reply.get("Contents", [])
         within = [item for item in items if until is None or item["Key"] <= until]
-        return within, items[-1]["Key"] if reply["IsTruncated"] and len(within) == len(items) else None
+        return within, items[-1]["Key"] if reply.get("IsTruncated") and len(within) == len(items) else None
 
     items, after = page("", None)
     yield from items

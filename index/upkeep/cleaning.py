@@ -12,6 +12,7 @@ from index.store.objects import Objects
 from index.store.overlay import Overlay
 from index.upkeep.compaction import compact
 from index.upkeep.deletion import expire_deleted
+from index.upkeep.duplicates import SamePicture
 from index.upkeep.erasure import Target, erase
 from index.upkeep.examination import examine
 from index.upkeep.purge import purge
@@ -23,14 +24,14 @@ from schemas.settings import Settings
 _IDENTITIES_AT_ONCE = 1000
 
 
-def clean(objects: Objects, run: MapFunction, settings: Settings) -> CleanupSummary:
+def clean(objects: Objects, run: MapFunction, same_picture: SamePicture, settings: Settings) -> CleanupSummary:
     summary = CleanupSummary()
     with Job(objects) as job:
         summary.deleted_photos_expired = expire_deleted(job, settings.recovery)
         if settings.unseen_for is not None:
             summary.identities_removed = _erase_all(job, unseen_identities(job.view, settings.unseen_for))
         recalibrate(job, finished=True)
-        examine(job, run, summary)
+        examine(job, run, same_picture, summary)
         summary.files_merged = compact(job, fan_in=2) + merge_audit(objects)
         rewritten = purge(job, run, settings.shard_size)
         summary.files_rewritten, summary.shards_rewritten = rewritten["files"], rewritten["shards"]
@@ -40,14 +41,14 @@ def clean(objects: Objects, run: MapFunction, settings: Settings) -> CleanupSumm
     return summary
 
 
-def rehearse(objects: Objects, settings: Settings) -> CleanupSummary:
+def rehearse(objects: Objects, same_picture: SamePicture, settings: Settings) -> CleanupSummary:
     """The very same steps, with all that they write kept in a temporary folder."""
     with tempfile.TemporaryDirectory(prefix="facedex-") as scratch:
         overlay = Overlay(objects, Path(scratch))
         for holder, lease in leases.read_leases(overlay).items():
             if lease.reader and not leases.is_abandoned(lease):
                 overlay.delete(leases.lease_key(holder))  # it would have followed a real run
-        return clean(overlay, map, settings).model_copy(update={"dry_run": True})
+        return clean(overlay, map, same_picture, settings).model_copy(update={"dry_run": True})
 
 
 def _erase_all(job: Job, identities: list[str]) -> int:

@@ -1,7 +1,7 @@
 """Finding the faces that are copies of one another, and folding them into groups."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -20,11 +20,11 @@ from schemas.log import Snapshot
 _NEIGHBOURS = 8
 _EFFORT = 1 / 16  # a copy lies in one of the first few lists
 
-# How far apart two vectors may be, as a share of the distance between strangers: of faces that also lie alike in
-# their photos, and of imported ones, which have nothing else to go by.
-_DISTANCE, _DISTANCE_ALONE = 0.12, 0.02
-_SHIFT = 0.03  # of the landmarks, as a share of the face's size, once one photo is scaled to the other
+# How far apart two vectors may be, as a share of the distance between strangers: when the photos then prove to be
+# one picture, and when they cannot be looked at. On LFW, the closest two different photos are 0.056 apart.
+_DISTANCE, _DISTANCE_ALONE = 0.15, 0.02
 
+SamePicture = Callable[[Row, Row], bool | None]  # None if it cannot tell
 Pair = tuple[float, str, str]  # a score and two face ids
 
 
@@ -36,52 +36,47 @@ def likely_copies(view: View, run: MapFunction, faces: pa.Table) -> list[Pair]:
     return [pair for pair in zip(found.ranking.scores[close].tolist(), ours, theirs, strict=True) if pair[1] != pair[2]]
 
 
-def fold(pairs: Sequence[Pair], view: View) -> tuple[Edit, int]:
+def fold(pairs: Sequence[Pair], same_picture: SamePicture, view: View) -> tuple[Edit, int]:
     """Counts the faces that become copies."""
     draft = Draft(view)
-    named = [face for record, face in draft.faces(id_ for pair in pairs for id_ in pair[1:]) if not record.deleted]
+    named = [
+        face
+        for record, face in draft.faces(id_ for pair in pairs for id_ in pair[1:])
+        if not record.deleted and not face["rejected"]
+    ]
     faces = {face["face_id"]: face for face in (*named, *(face for _, face in draft.with_copies(named)))}
     groups: dict[str, list[Row]] = {}
     for id_, face in faces.items():
         groups.setdefault(copies.group_of(face) or id_, []).append(face)
     groups = {face["face_id"]: members for members in groups.values() for face in members}
 
+    def are_copies(a: Row, b: Row) -> bool:
+        distance = (1 - float(a["embedding"] @ b["embedding"])) / _stranger_distance(view.snapshot)
+        # An imported row can name any path, so only photos that an ingest has read are opened.
+        ours, theirs = (
+            record and record.row["content"] for record in (draft.record(a["photo"]), draft.record(b["photo"]))
+        )
+        seen = same_picture(a, b) if ours and theirs and ours != theirs and distance <= _DISTANCE else None
+        return distance <= _DISTANCE_ALONE if seen is None else seen
+
+    def may_join(a: list[Row], b: list[Row]) -> bool:
+        """Comparing the best of each, not any two, keeps the frames of a film from chaining into one group."""
+        return (
+            len({face["photo"] for face in a + b}) == len(a + b)
+            and len({face["identity"] for face in a + b} - {None}) <= 1
+            and are_copies(min(a, key=copies.rank), min(b, key=copies.rank))
+        )
+
     folded = 0
     for _, *ids in sorted(pairs, reverse=True):
         a, b = sorted((groups.get(id_, []) for id_ in ids), key=len)
-        if a and a is not b and _may_join(a, b, view.snapshot):
+        if a and a is not b and may_join(a, b):
             b += a
             groups.update((face["face_id"], b) for face in a)
             for face in b:
                 face["copy_of"] = b[0]["face_id"]  # the edit then picks the best to stand for them
             folded += 1
     return draft.edit(), folded
-
-
-def _may_join(a: list[Row], b: list[Row], snapshot: Snapshot) -> bool:
-    """Comparing the best of each, not any two, keeps the frames of a film from chaining into one group."""
-    both = a + b
-    return (
-        len({face["photo"] for face in both}) == len(both)
-        and len({face["identity"] for face in both} - {None}) <= 1
-        and is_copy(min(a, key=copies.rank), min(b, key=copies.rank), snapshot)
-    )
-
-
-def is_copy(a: Row, b: Row, snapshot: Snapshot) -> bool:
-    if a["embedding"] is None or b["embedding"] is None:
-        return False
-    distance = (1 - float(a["embedding"] @ b["embedding"])) / _stranger_distance(snapshot)
-    if not (a["landmarks"] and b["landmarks"]):
-        return distance <= _DISTANCE_ALONE
-    return distance <= _DISTANCE and shift(a, b) <= _SHIFT
-
-
-def shift(a: Row, b: Row) -> float:
-    ours, theirs = np.array(a["landmarks"]), np.array(b["landmarks"])
-    scaled = theirs * (ours @ theirs) / max(1e-9, theirs @ theirs)
-    left, top, right, bottom = a["box"]
-    return float(np.sqrt(2 * np.mean((ours - scaled) ** 2) / max(1, (right - left) * (bottom - top))))
 
 
 def _stranger_distance(snapshot: Snapshot) -> float:

@@ -11,7 +11,7 @@ from index.store.job import Job
 from index.store.keys import among
 from index.store.parquet import ints, kept
 from index.store.view import Stretch, View, holding
-from index.upkeep.duplicates import fold, likely_copies
+from index.upkeep.duplicates import SamePicture, fold, likely_copies
 from index.upkeep.review import Review
 from schemas.log import Change, Examined
 from schemas.results import CleanupSummary
@@ -23,7 +23,7 @@ _PAIRS_AT_ONCE = 20_000
 _MOST_DOUBTED = 10_000
 
 
-def examine(job: Job, run: MapFunction, summary: CleanupSummary) -> None:
+def examine(job: Job, run: MapFunction, same_picture: SamePicture, summary: CleanupSummary) -> None:
     job.refresh()
     view, before = job.view, job.view.snapshot.examined
     until = min(view.snapshot.next_serial, before.covers + _MOST_SERIALS)
@@ -40,7 +40,9 @@ def examine(job: Job, run: MapFunction, summary: CleanupSummary) -> None:
     summary.misfit_faces = sorted(review.misfits, key=lambda misfit: (misfit.suggested is None, misfit.score))
     summary.same_person = sorted(review.pairs.values(), key=lambda pair: -pair.score)
     summary.all_examined = until == view.snapshot.next_serial
-    summary.duplicates_folded = sum(job.apply(partial(fold, part)) for part in in_parts(pairs, _PAIRS_AT_ONCE))
+    summary.duplicates_folded = sum(
+        job.apply(partial(fold, part, same_picture)) for part in in_parts(pairs, _PAIRS_AT_ONCE)
+    )
 
     examined = Examined(covers=until, doubted=tuple(sorted(set(review.doubted[:_MOST_DOUBTED]))))
     job.publish(lambda head: Change(examined=examined) if head.examined == before != examined else None)

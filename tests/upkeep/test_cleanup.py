@@ -68,6 +68,11 @@ def test_other_photos_neighbours_and_other_labels_are_no_duplicates(photos):
     for number in range(3, 11):
         save(portrait(1, number), photos / f"p1/{number}.jpg")
     save(scene((400, 200), (portrait(5), (32, 32)), (portrait(5), (224, 32))), photos / "twice.jpg")
+    for number in (1, 2):  # the same face, and something else beside it
+        save(
+            scene((300, 200), (portrait(6), (32, 32)), (Image.new("L", (99, 99), 120 * number), (176, 32))),
+            photos / f"{number}.jpg",
+        )
     save(portrait(2, 1), photos / "someone else/1.jpg")
     result("ingest", photos, "--labels", "folders")
     assert result("cleanup")["duplicates_folded"] == 0

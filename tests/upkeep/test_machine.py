@@ -31,6 +31,7 @@ from schemas.settings import Settings
 from tests.galleries import searcher, view_of
 from tests.photos import encoded, portrait
 from workers.enrolment import model_of
+from workers.likeness import same_picture
 from workers.vision.packs import find_pack
 
 PEOPLE = (1, 5, 9, 13)
@@ -151,7 +152,7 @@ class Machine(RuleBasedStateMachine):
     @rule(expire=st.booleans(), fault=faults)
     def cleanup(self, expire, fault):
         chosen = Settings.load(grace=timedelta(0), recovery=timedelta(days=not expire))
-        self.attempt(lambda objects: clean(objects, map, chosen), fault)
+        self.attempt(lambda objects: clean(objects, map, same_picture, chosen), fault)
         if expire:
             self.recoverable = {}
             self.forget_names()
