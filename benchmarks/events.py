@@ -152,10 +152,8 @@ def latency(photos, pack, stack):
     for turn in range(2):
         for number, (title, (base, url)) in enumerate(places.items()):
             flags = "--gallery", f"{base}/gallery-{turn}-{number}", "--model", pack
-            print(
-                f"{title}: {BURST / facedex('ingest', f'{base}/local', *flags, AWS_ENDPOINT_URL=url)['seconds']:.0f} photos/s",
-                flush=True,
-            )
+            seconds = facedex("ingest", f"{base}/local", *flags, AWS_ENDPOINT_URL=url)["seconds"]
+            print(f"{title}: {BURST / seconds:.0f} photos/s", flush=True)
 
 
 def with_photo_rows(gallery, pack, count, prefix):
@@ -213,9 +211,8 @@ def listing(photos, pack, stack):
     os.environ.update(KEYS, AWS_ENDPOINT_URL=stack.enter_context(servers.handled_by(Lister)))
     alone = timed(lambda: sum(1 for _ in open_objects("s3://photos").entries()))[1]
     summary, seconds, peak = measured("ingest", "s3://photos")
-    print(
-        f"the listing alone {alone:.0f} s; ingest {seconds:.0f} s, {peak / 1e6:.0f} MB, {summary['photos_unchanged']:,} unchanged"
-    )
+    assert summary["photos_unchanged"] == len(keys)
+    print(f"the listing alone {alone:.0f} s; ingest {seconds:.0f} s, {peak / 1e6:.0f} MB")
 
 
 if __name__ == "__main__":

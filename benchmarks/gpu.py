@@ -103,10 +103,8 @@ def speed(title, make, photos, processes):
         work = partial(one_process, make, barrier=manager.Barrier(processes, timeout=300))
         faces, seconds, stages = zip(*pool.map(work, [photos[at::processes] for at in range(processes)]), strict=True)
     by_stage = {stage: round(1000 * spent / len(photos), 2) for stage, spent in sum(stages, Counter()).items()}
-    print(
-        f"{title}: {len(photos) / max(seconds):,.1f} photos/s, {sum(faces) / len(photos):.2f} faces each; ms of a thread {by_stage}",
-        flush=True,
-    )
+    print(f"{title}: {len(photos) / max(seconds):,.1f} photos/s, {sum(faces) / len(photos):.2f} faces each")
+    print(f"  ms of a thread for each photo: {by_stage}" if by_stage else "", flush=True)
 
 
 def main():

@@ -43,8 +43,8 @@ class Client:
     def __init__(self, port):
         self._connection = http.client.HTTPConnection("127.0.0.1", port)
 
-    def __call__(self, route, body=None, method="POST"):
-        self._connection.request(method, route, body)
+    def __call__(self, route, body=None, method="POST", headers=None):
+        self._connection.request(method, route, body, headers or {})
         reply = self._connection.getresponse()
         return reply.status, reply.read()
 

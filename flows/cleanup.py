@@ -7,7 +7,7 @@ from functools import partial
 from prefect import flow
 
 from flows.running import as_tasks, report
-from index.store.blobs import prune_cache
+from index.store.blobs import prune_cache, prune_scratch
 from index.store.log import Log
 from index.store.objects import Objects, open_objects
 from index.upkeep.cleaning import clean, rehearse
@@ -40,7 +40,9 @@ def cleanup(
 
 
 def _prune(objects: Objects) -> None:
-    prune_cache(objects, Log(objects).require().release.blobs, Settings.load().cache)
+    cache = Settings.load().cache
+    prune_cache(objects, Log(objects).require().release.blobs, cache)
+    prune_scratch(objects, cache)
 
 
 if __name__ == "__main__":

@@ -3,16 +3,20 @@
 import numpy as np
 
 from index.search.thresholds import threshold_for, true_match_rate
-from index.store.parquet import ints
+from index.store.keys import KEY_SPACE, among
+from index.store.parquet import ints, read_file
 from index.store.view import View
 from schemas.results import Status
 from schemas.tables import Link
+
+_MOST_LINKS = 3_000_000  # that are read to count identities
 
 
 def gallery_status(view: View, fpir: float) -> Status:
     snapshot, release = view.snapshot, view.snapshot.release
     threshold = threshold_for(snapshot, fpir, snapshot.faces)
     copies = snapshot.counts.get("faces.copies", 0)
+    share = min(1, _MOST_LINKS / max(1, sum(file.rows for file in snapshot.table("links"))))
     return Status(
         gallery=view.objects.uri,
         format=snapshot.format,
@@ -25,7 +29,8 @@ def gallery_status(view: View, fpir: float) -> Status:
         deleted_photos=snapshot.counts.get("deleted.photos", 0),
         faces=snapshot.faces + copies,
         duplicate_faces=copies,
-        identities=_identities(view),
+        identities=_identities(view, share),
+        identities_estimated=share < 1,
         unindexed_faces=sum(map(len, view.searchable(view.stretches(release.covers), []))),
         shards=len(release.shards),
         index=release.kind,
@@ -38,9 +43,15 @@ def gallery_status(view: View, fpir: float) -> Status:
     )
 
 
-def _identities(view: View) -> int:
+def _identities(view: View, share: float) -> int:
+    """Names are keyed by their hashes, so a share of the keys holds that share of the names."""
+
     def distinct(ordered: np.ndarray) -> np.ndarray:
         return ordered.compress(np.diff(ordered, prepend=-1) != 0)
 
-    parts = (ints(rows, "key")[ints(rows, "kind") == Link.IDENTITY] for rows in view.scan("links", ["kind"]))
-    return len(distinct(np.sort(np.concatenate([np.empty(0, np.int64), *map(distinct, parts)]))))
+    last, found = int(share * KEY_SPACE) - 1, [np.empty(0, np.int64)]
+    for file in view.snapshot.table("links"):
+        for rows in read_file(view.objects, file, ["kind"], (np.array([0]), np.array([last]))):
+            wanted = (ints(rows, "kind") == Link.IDENTITY) & (ints(rows, "key") <= last)
+            found.append(distinct(ints(rows, "key")[wanted & ~among(ints(rows, "serial"), view.dead)]))
+    return round(len(distinct(np.sort(np.concatenate(found)))) / share)

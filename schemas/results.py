@@ -197,6 +197,7 @@ class Status(Threshold):
     faces: int
     duplicate_faces: int  # of those, copies that another stands for
     identities: int
+    identities_estimated: bool  # from a sample, in a gallery of millions of photos
     unindexed_faces: int
     shards: int
     index: str

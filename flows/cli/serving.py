@@ -99,6 +99,8 @@ def _prepared(
     with Job(objects) as job:
         adopt_settings(job, settings)
     passed = {**flags, "gallery": objects.uri, "warm_actors": True}
+    if settings.labels not in (None, "folders"):
+        passed["labels"] = os.path.abspath(os.path.expanduser(settings.labels))
     os.environ.update({f"FACEDEX_{name.upper()}": str(value) for name, value in passed.items() if value is not None})
     for name in ("FACEDEX_MODEL", "FACEDEX_QUALITY"):  # the gallery has them now, and `migrate` may change them
         os.environ.pop(name, None)

@@ -15,7 +15,7 @@ from index.search.quantizer import LEAST_SAMPLE, SAMPLE_A_LIST, Quantizer, train
 from index.search.shard import Batch, OpenShard, write_shard
 from index.search.tuning import tune
 from index.store import receipts
-from index.store.blobs import local_blob, store_blob
+from index.store.blobs import local_blob, scratch_for, store_blob
 from index.store.job import Job
 from index.store.parquet import vectors_of
 from index.store.sampling import sample_faces
@@ -121,7 +121,7 @@ class _Steps:
 
         def make() -> Shard | None:
             quantizer = Quantizer.load(local_blob(objects, training.file, self._cache)) if training else None
-            scratch = objects.local_path(f"data/{self.job}") or self._cache / "scratch"
+            scratch = scratch_for(objects, self.job, self._cache)
             return write_shard(objects, self.job, self._batches(filling), quantizer, scratch)
 
         self.view.require_lease(self.job)

@@ -13,6 +13,7 @@ from schemas.results import Copy, Hit
 class Filter:
     identities: tuple[str, ...] = ()
     prefix: str = ""
+    exhaustive: bool = False  # compare with every face, for when none may be missed
 
     def mask(self, faces: pa.Table) -> Mask | None:
         """Which faces pass, or None if this filter lets everything through."""

@@ -57,12 +57,12 @@ class Searcher:
             parts.append(self.tail.search(queries, k, only))
         return Neighbours.merged(parts, k)
 
-    def matches(self, queries: Floats, fpir: float) -> list[Hit]:
+    def matches(self, queries: Floats, fpir: float, only: Filter = EVERYTHING) -> list[Hit]:
         """Every face that any of the queries matches, best first."""
         hits: dict[str, Hit] = {}
         k = _FIRST_MATCHES
         while len(queries):
-            results = self.search(queries, k, fpir)
+            results = self.search(queries, k, fpir, only)
             for hit in sorted((hit for each in results for hit in each.hits if hit.match), key=lambda hit: hit.score):
                 hits[hit.face_id] = hit
             queries, k = queries[[len(each.hits) == k and each.hits[-1].match for each in results]], 8 * k

@@ -86,13 +86,6 @@ class OpenShard:
         try:
             rows = pa.memory_map(str(local_blob(objects, shard.rows, cache)))
             self.faces: pa.Table = pa.ipc.open_file(rows).read_all()
-            if "copies" not in self.faces.column_names:  # TEMP
-                self.faces = pa.Table.from_batches(
-                    [
-                        b.append_column(HITS.field("copies"), pa.nulls(len(b), HITS.field("copies").type))
-                        for b in self.faces.to_batches()
-                    ]
-                )
             self.codes: Any = shard.codes and faiss.read_index(
                 str(local_blob(objects, shard.codes, cache)), faiss.IO_FLAG_MMAP_IFC
             )

@@ -1,9 +1,11 @@
 """Searching some or all shards of a release within one process."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from pathlib import Path
 
+import faiss
 import numpy as np
 
 from index.search import gpu
@@ -20,6 +22,7 @@ _EXACT_ROWS = 20_000  # a filter that leaves no more than this of a shard is che
 _MOST_CANDIDATES = 1 << 15
 _HELD_VALUES = 1 << 23  # list scores or candidates, over the queries that are searched together
 _LEAST_PROBES = 16
+_WORTH_A_CORE = 256  # queries
 
 NO_SERIALS: Ints = np.empty(0, np.int64)
 
@@ -50,12 +53,19 @@ class ShardSet:
             self._last_dead = len(died), dead
         widest = max(len(self._quantizer.centroids) if self._quantizer else 0, 4 * k)
         step = max(1, _HELD_VALUES // widest)
-        parts = [self._ranked(queries[at : at + step], k, only, dead) for at in range(0, len(queries), step)]
+        cores = faiss.omp_get_max_threads()
+        if self._quantizer and cores > 1 and len(queries) >= cores * _WORTH_A_CORE:
+            # A share each, start to finish. Left to FAISS's threads, all but one core would idle between its scans.
+            shares = np.array_split(queries, cores * -(-len(queries) // step))
+            with ThreadPoolExecutor(cores, initializer=faiss.omp_set_num_threads, initargs=(1,)) as threads:
+                parts = list(threads.map(lambda share: self._ranked(share, k, only, dead), shares))
+        else:
+            parts = [self._ranked(queries[at : at + step], k, only, dead) for at in range(0, len(queries), step)]
         return Neighbours.among(Ranking(*map(np.vstack, zip(*parts, strict=True))), self._faces)
 
     def _ranked(self, queries: Floats, k: int, only: Filter, dead: Ints) -> Ranking:
         pairs = list(zip(self._shards, self._masks(only), strict=True))
-        if not (self._quantizer and self._tuning):
+        if only.exhaustive or not (self._quantizer and self._tuning):
             rankings = [shard.search_exactly(queries, k, dead, allowed) for shard, allowed in pairs]
         else:
             projected = self._quantizer.project(queries)

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from index.store.keys import content_hash
+from index.store.leases import read_leases
 from index.store.objects import Objects
 from schemas.errors import GalleryError, MissingObjectError, StorageError
 from schemas.log import Blob
@@ -35,6 +36,20 @@ def prune_cache(objects: Objects, wanted: Iterable[Blob], cache: Path) -> None:
     for path in _cached(objects, cache).glob("*"):
         if path.stem not in digests:
             path.unlink(missing_ok=True)
+
+
+def scratch_for(objects: Objects, job: str, cache: Path) -> Path:
+    """Where a job makes its files: in a folder gallery, on the disk that they will stay on."""
+    return objects.local_path(f"data/{job}") or _cached(objects, cache).with_suffix(".scratch") / job
+
+
+def prune_scratch(objects: Objects, cache: Path) -> None:
+    """Drop what jobs that were killed on this machine have left."""
+    folders = list(_cached(objects, cache).with_suffix(".scratch").glob("*"))
+    running = read_leases(objects) if folders else {}
+    for folder in folders:
+        if folder.name not in running:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _cached(objects: Objects, cache: Path) -> Path:

@@ -74,14 +74,18 @@ def test_a_killed_ingest_resumes_to_the_faces_of_a_clean_run(tmp_path, gallery):
     assert len(live(objects)) == result("status")["faces"] == 200
 
 
-def test_source_and_gallery_can_both_be_buckets(moto, new_bucket, monkeypatch):
-    bucket = new_bucket(moto)
+@pytest.mark.parametrize("server", ["moto", pytest.param("seaweedfs", marks=pytest.mark.slow)])
+def test_source_and_gallery_can_both_be_buckets(server, request, new_bucket, monkeypatch):
+    bucket = new_bucket(request.getfixturevalue(server))
     for person in (1, 2):
         open_objects(bucket).put(f"photos/p {person}/a+b%.jpg", encoded(portrait(person)))
     monkeypatch.setenv("FACEDEX_GALLERY", f"{bucket}/gallery")
     assert result("ingest", bucket + "/photos", "--model", "dlib", "--labels", "folders")["faces_accepted"] == 2
     assert result("ingest", bucket)["photos_processed"] == 0
     result("reindex")
+    open_objects(bucket).delete("photos/p 1/a+b%.jpg")
+    assert result("ingest", bucket + "/photos")["photos_deleted"] == 1
+    assert result("cleanup", "--grace", "0s")["shards_rewritten"] == 1
     hit = result("search", f"{bucket}/photos/p 2/a+b%.jpg")["results"][0]["faces"][0]["hits"][0]
     assert (hit["identity"], hit["photo"]) == ("p 2", f"{bucket}/photos/p 2/a+b%.jpg")
 

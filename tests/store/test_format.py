@@ -5,21 +5,28 @@ from pathlib import Path
 
 import numpy as np
 
-from index.status import gallery_status
 from index.store.objects import open_objects
-from tests.galleries import add, build, searcher, view_of
+from tests.command import exported, result
+from tests.galleries import add, searcher
 
 
 def test_a_format_1_gallery_opens_and_can_be_extended(gallery):
-    """It holds the axes of an 8-d space: 0 to 5 in a release, 6 and 7 in the tail, and 1 removed."""
+    """It has the axes of an 8-d space: 0 to 5 in an IVF-PQ release and 6 and 7 in the tail, among 150 others.
+
+    Axis 1 is erased, axis 5 has a copy, `x` is renamed to `d`, and one of the others is deleted.
+    """
     shutil.unpack_archive(Path(__file__).with_name("format-1.zip"), gallery)
     objects, axes = open_objects(gallery), np.eye(8, dtype=np.float32)
-    status = gallery_status(view_of(objects), 0.01)
-    assert (status.faces, status.identities, status.shards, status.unindexed_faces) == (7, 4, 1, 2)
+    status = result("status")
+    assert [status[name] for name in ("faces", "deleted_photos", "unindexed_faces", "index")] == [157, 1, 2, "ivf-pq"]
+    assert result("check")["ok"]
 
-    hits = [result.hits[0] for result in searcher(objects).search(axes, 1, 0.01)]
+    hits = [each.hits[0] for each in searcher(objects).search(axes, 1, 0.01)]
     expected = [(f"/photos/{row}.jpg", "aabbccdd"[row]) for row in range(8) if row != 1]
-    assert [(hit.photo, hit.identity) for hit in hits if hit.match] == expected
+    assert [(hit.photo, hit.identity) for hit in hits if hit.score > 0.999] == expected
+    assert [copy.photo for copy in hits[5].copies] == ["/photos/8.jpg"]
 
-    add(objects, axes)  # only the removed face is new, which shows that ids are still derived alike
-    assert build(objects).faces == 8
+    before = exported()
+    add(objects, axes, identities="aabbccxx")  # nothing is new, so ids, markers and aliases are still derived alike
+    assert result("cleanup", "--grace", "0s")["erasures_purged"]
+    assert exported() == before

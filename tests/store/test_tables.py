@@ -13,6 +13,7 @@ from index.status import gallery_status
 from index.store.job import Job
 from index.store.parquet import read_file
 from index.upkeep import compaction
+from index.store.view import View
 from schemas.errors import GalleryError
 from tests.galleries import add, create, live, random_vectors, remove, view_of
 
@@ -104,3 +105,10 @@ def test_any_sequence_of_edits_agrees_with_a_dictionary(steps):
         assert (status.photos, status.faces, status.identities) == (len(model), len(model), len(set(model.values())))
         assert sorted(view.of_identities(["a"])["photo"].to_pylist()) == sorted(p for p in model if model[p] == "a")
         assert np.all(np.diff(view.dead) > 0)
+
+
+def test_identities_are_estimated_from_a_share_of_a_large_links_table(gallery, monkeypatch):
+    add(create(gallery), random_vectors(20_000), identities=np.arange(20_000) // 2)
+    monkeypatch.setattr("index.status._MOST_LINKS", 5000)
+    status = gallery_status(View.open(gallery), 0.01)
+    assert (status.identities_estimated, status.identities) == (True, pytest.approx(10_000, rel=0.06))

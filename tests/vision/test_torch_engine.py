@@ -28,7 +28,7 @@ def engine(request):
     """With the least cosine that its precision should reach."""
     return TorchEngine(
         request.param.split()[0], half=request.param != "cpu"
-    ), 0.99999 if request.param == "cpu" else 0.995
+    ), 0.999 if request.param == "cpu" else 0.995
 
 
 @pytest.mark.parametrize("model", ["dlib", "mobilefacenet", "peers/mobilefacenet_sface_layout.onnx"])

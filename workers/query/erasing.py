@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from index.search.filters import Filter
 from index.search.searcher import Searcher
 from index.search.thresholds import threshold_for
 from index.store.parquet import kept, nulls, vectors_of
@@ -37,7 +38,7 @@ def receipt_for(erased: Erased, searcher: Searcher | None, fpir: float) -> Recei
 def lookalikes(searcher: Searcher, vector: Floats, fpir: float) -> list[Hit]:
     """Every face that matches, those of deleted photos included."""
     snapshot = searcher.snapshot
-    hits = searcher.matches(vector[None], fpir)
+    hits = searcher.matches(vector[None], fpir, Filter(exhaustive=True))
     threshold = threshold_for(snapshot, fpir, snapshot.faces).threshold
     shown = ["face_id", "photo", "identity", "box"]
     for rows in searcher.view.scan("deleted_faces", [*shown, "embedding"]):

@@ -69,9 +69,10 @@ class Service:
     def erase(self, target: Target, what: str, record: Callable[[list[str]], None]) -> Receipt:
         with Job(self.gallery.objects) as job:
             erased = erase(job, target)
+        if erased.records:
+            record([face["face_id"] for face in erased.faces])
         self.gallery.refresh()
         require_found(erased, what)
-        record([face["face_id"] for face in erased.faces])
         self.audit.flush()
         searcher = self.gallery.serving.searcher
         comparable = searcher.snapshot.fingerprint == job.head.fingerprint

@@ -1,11 +1,14 @@
 """An engine runs a network on a batch, and does nothing else."""
 
 import ctypes
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Protocol
+
+import numpy as np
 
 from schemas.arrays import Floats, Pixels
 from schemas.errors import ModelError
@@ -28,8 +31,21 @@ class Feed:
 class Engine(Protocol):
     group_pixels: int  # of the photos whose work is best batched together
     lanes: int  # groups to work on side by side, so that decoding overlaps with the networks
+    size_step: int  # images are padded to a multiple of this, so that more of them share a batch
 
     def load(self, onnx: Path, feed: Feed) -> Network: ...
+
+
+def batches(images: Sequence[Pixels], step: int) -> Iterator[tuple[list[int], Pixels]]:
+    """Images of mixed sizes as a few batches, padded with black, each with the numbers of its images."""
+    by_shape = defaultdict(list)
+    for number, image in enumerate(images):
+        by_shape[tuple(side + -side % step for side in image.shape[:2])].append(number)
+    for shape, numbers in by_shape.items():
+        batch = np.zeros((len(numbers), *shape, 3), np.uint8)
+        for padded, number in zip(batch, numbers, strict=True):
+            padded[: images[number].shape[0], : images[number].shape[1]] = images[number]
+        yield numbers, batch
 
 
 def chosen_device(device: Device) -> Device:

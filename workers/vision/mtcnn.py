@@ -1,13 +1,14 @@
 """The MTCNN cascade, over facenet-pytorch's three networks."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import cv2
 import numpy as np
 
 from schemas.arrays import Floats, Pixels
-from workers.vision.engine import Engine, Feed, Network
+from workers.vision.engine import Engine, Feed, Network, batches
 from workers.vision.geometry import Detections, box_transforms, distinct, squared, unnested, voted
 from workers.vision.photo import Photo, rescaled, warped
 
@@ -24,48 +25,79 @@ class Mtcnn:
             return engine.load(onnx, Feed(side, mean=(127.5, 127.5, 127.5), spread=128))
 
         self._propose, self._refine, self._finish = map(load, networks, (None, 24, _LAST_SIDE))
+        self._step = engine.size_step
 
     def detect(self, photos: Sequence[Photo], min_faces: Sequence[float]) -> list[Detections]:
-        return list(map(self._cascade, photos, min_faces))
+        """Each stage runs on all the photos together."""
+        scales = [min(1.0, _LAST_SIDE / min_face) for min_face in min_faces]
+        pyramids = list(map(_mips, photos, scales))
+        proposed = list(map(squared, self._proposals(pyramids, np.multiply(min_faces, scales).tolist())))
 
-    def _cascade(self, photo: Photo, min_face: float) -> Detections:
-        scale = min(1.0, _LAST_SIDE / min_face)
-        mips = [photo.scaled(scale)]  # each half the size of the last
-        while min(mips[-1].shape[:2]) >= 2 * _WINDOW:
-            mips.append(rescaled(mips[-1], 0.5))
+        refined = []
+        for boxes, outputs in zip(proposed, _on_crops(self._refine, pyramids, proposed, 24), strict=True):
+            if len(boxes):
+                shifts, scores = outputs
+                passed = np.flatnonzero(scores[:, 1] > _SCORES[1])
+                passed = passed[distinct(boxes[passed], scores[passed, 1], 0.7)]
+                boxes = squared(_shifted(boxes[passed], shifts[passed]))
+            refined.append(boxes)
+        finished = _on_crops(self._finish, pyramids, refined, _LAST_SIDE)
+        return [
+            _faces(boxes, outputs).scaled(1 / scale)
+            for boxes, outputs, scale in zip(refined, finished, scales, strict=True)
+        ]
 
-        boxes = squared(self._proposals(mips, min_face * scale))
-        if len(boxes):
-            shifts, scores = self._refine(_crops(mips, boxes, 24))
-            passed = np.flatnonzero(scores[:, 1] > _SCORES[1])
-            passed = passed[distinct(boxes[passed], scores[passed, 1], 0.7)]
-            boxes = squared(_shifted(boxes[passed], shifts[passed]))
-        if not len(boxes):
-            return Detections.joined([])
+    def _proposals(self, pyramids: list[list[Pixels]], min_faces: list[float]) -> list[Floats]:
+        images, origins = [], []
+        for number, (mips, min_face) in enumerate(zip(pyramids, min_faces, strict=True)):
+            scale = _WINDOW / min_face
+            while min(mips[0].shape[:2]) * scale >= _WINDOW + 1:
+                level = _level(mips, 1 / scale)
+                images.append(rescaled(mips[level], scale * 2**level))
+                origins.append((number, scale))
+                scale *= _PYRAMID_STEP
+        found = [[np.empty((0, 9), np.float32)] for _ in pyramids]
+        for numbers, batch in batches(images, self._step):
+            for at, shifts, scores in zip(numbers, *self._propose(batch), strict=True):
+                height, width = ((side - _WINDOW + 3) // 2 for side in images[at].shape[:2])  # without the padding
+                found[origins[at][0]].append(_windows(shifts, scores[1, :height, :width], origins[at][1]))
+        tables = (table[distinct(table[:, :4], table[:, 8], 0.7)] for table in map(np.concatenate, found))
+        return [_shifted(table[:, :4], table[:, 4:8]) for table in tables]
 
-        shifts, points, scores = self._finish(_crops(mips, boxes, _LAST_SIDE))
-        landmarks = boxes[:, None, :2] + points.reshape(-1, 2, 5).swapaxes(1, 2) * (
-            boxes[:, None, 2:] - boxes[:, None, :2]
-        )
-        faces = Detections(_shifted(boxes, shifts), landmarks, scores[:, 1])[scores[:, 1] > _SCORES[2]]
-        return unnested(voted(faces, 0.5)).scaled(1 / scale)
 
-    def _proposals(self, mips: list[Pixels], min_face: float) -> Floats:
-        found = [np.empty((0, 9), np.float32)]  # box, shift, score
-        scale = _WINDOW / min_face
-        while min(mips[0].shape[:2]) * scale >= _WINDOW + 1:
-            level = _level(mips, 1 / scale)
-            shifts, scores = self._propose(rescaled(mips[level], scale * 2**level)[None])
-            best = np.argsort(-scores[0, 1], axis=None, kind="stable")[:_MAX_PROPOSALS]
-            rows, columns = np.divmod(best[scores[0, 1].ravel()[best] > _SCORES[0]], scores.shape[3])
-            corners = 2 * np.stack([columns, rows], axis=1)
-            boxes = (np.hstack([corners, corners + _WINDOW]) / scale).astype(np.float32)
-            table = np.column_stack([boxes, shifts[0, :, rows, columns], scores[0, 1, rows, columns]])
-            found.append(table[distinct(boxes, table[:, 8], 0.5)])
-            scale *= _PYRAMID_STEP
-        table = np.concatenate(found)
-        table = table[distinct(table[:, :4], table[:, 8], 0.7)]
-        return _shifted(table[:, :4], table[:, 4:8])
+def _mips(photo: Photo, scale: float) -> list[Pixels]:
+    """Each is half the size of the last."""
+    mips = [photo.scaled(scale)]
+    while min(mips[-1].shape[:2]) >= 2 * _WINDOW:
+        mips.append(rescaled(mips[-1], 0.5))
+    return mips
+
+
+def _windows(shifts: Floats, scores: Floats, scale: float) -> Floats:
+    """Box, shift and score of the windows of one scale that pass."""
+    best = np.argsort(-scores, axis=None, kind="stable")[:_MAX_PROPOSALS]
+    rows, columns = np.divmod(best[scores.ravel()[best] > _SCORES[0]], scores.shape[1])
+    corners = 2 * np.stack([columns, rows], axis=1)
+    boxes = (np.hstack([corners, corners + _WINDOW]) / scale).astype(np.float32)
+    table = np.column_stack([boxes, shifts[:, rows, columns].T, scores[rows, columns]])
+    return table[distinct(boxes, table[:, 8], 0.5)]
+
+
+def _on_crops(network: Network, pyramids: list[list[Pixels]], boxes: list[Floats], side: int) -> list[list[Floats]]:
+    """The network's outputs for each photo's boxes."""
+    crops = [crop for mips, its in zip(pyramids, boxes, strict=True) for crop in _crops(mips, its, side)]
+    outputs = network(np.stack(crops)) if crops else []
+    bounds = np.cumsum([0, *map(len, boxes)])
+    return [[output[start:stop] for output in outputs] for start, stop in itertools.pairwise(bounds)]
+
+
+def _faces(boxes: Floats, outputs: list[Floats]) -> Detections:
+    if not len(boxes):
+        return Detections.joined([])
+    shifts, points, scores = outputs
+    sides = boxes[:, None, 2:] - boxes[:, None, :2]
+    landmarks = boxes[:, None, :2] + points.reshape(-1, 2, 5).swapaxes(1, 2) * sides
+    return unnested(voted(Detections(_shifted(boxes, shifts), landmarks, scores[:, 1])[scores[:, 1] > _SCORES[2]], 0.5))
 
 
 def _level(mips: list[Pixels], step: float) -> int:
@@ -73,12 +105,10 @@ def _level(mips: list[Pixels], step: float) -> int:
     return min(len(mips), max(1, int(step).bit_length())) - 1
 
 
-def _crops(mips: list[Pixels], boxes: Floats, side: int) -> Pixels:
-    crops = []
+def _crops(mips: list[Pixels], boxes: Floats, side: int) -> Iterator[Pixels]:
     for matrix in box_transforms(boxes, side):
         level = _level(mips, matrix[0, 0] * 1.4)
-        crops.append(warped(mips[level], matrix / 2**level, side, cv2.BORDER_REPLICATE))
-    return np.stack(crops)
+        yield warped(mips[level], matrix / 2**level, side, cv2.BORDER_REPLICATE)
 
 
 def _shifted(boxes: Floats, shifts: Floats) -> Floats:

@@ -1,7 +1,6 @@
 """The YuNet detector: a quick look at each photo, then a close look at each small or doubtful face."""
 
 import itertools
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +9,7 @@ import numpy as np
 
 from schemas.arrays import Floats, Pixels
 from workers.vision.conversion import yunet_onnx
-from workers.vision.engine import Engine, Feed
+from workers.vision.engine import Engine, Feed, batches
 from workers.vision.geometry import Detections, averages, box_transforms, overlaps, squared, unnested, voted
 from workers.vision.photo import Photo, rescaled
 
@@ -42,6 +41,7 @@ class _Look(NamedTuple):
 class YuNet:
     def __init__(self, engine: Engine, onnx: Path, cache: Path) -> None:
         self._network = engine.load(yunet_onnx(onnx, cache, _STRIDES), Feed())
+        self._step = max(_STRIDES[-1], engine.size_step)
 
     def detect(self, photos: Sequence[Photo], min_faces: Sequence[float]) -> list[Detections]:
         scales = [_scale_for(photo.long_side, min_face) for photo, min_face in zip(photos, min_faces, strict=True)]
@@ -76,14 +76,8 @@ class YuNet:
 
     def _anchors(self, images: Sequence[Pixels]) -> list[Detections]:
         """For each image, the detection of every anchor that is sure enough. Images of one shape run together."""
-        by_shape = defaultdict(list)
-        for number, image in enumerate(images):
-            by_shape[tuple(side + -side % 32 for side in image.shape[:2])].append(number)
         found: dict[int, Detections] = {}
-        for shape, numbers in by_shape.items():
-            batch = np.zeros((len(numbers), *shape, 3), np.uint8)
-            for padded, number in zip(batch, numbers, strict=True):
-                padded[: images[number].shape[0], : images[number].shape[1]] = images[number]
+        for numbers, batch in batches(images, self._step):
             found.update(zip(numbers, _decoded(self._network(batch)), strict=True))
         return [found[number] for number in range(len(images))]
 
