@@ -32,7 +32,7 @@ from schemas.errors import (
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
-_FETCHED_WHOLE = 1 << 20  # bytes; below this, one request beats several ranges
+_FETCHED_WHOLE = 2 << 20  # bytes; below this, one request beats several ranges
 _CREDENTIAL_CODES = {
     "AuthorizationHeaderMalformed",
     "ExpiredToken",
@@ -201,10 +201,18 @@ def _client_for(service: str, environment: tuple[tuple[str, str], ...]) -> Any:
     config = Config(
         retries={"mode": "standard", "total_max_attempts": 5},
         connect_timeout=10,
-        max_pool_connections=32,
+        max_pool_connections=48,
         request_checksum_calculation="when_required",
     )
-    return boto3.Session().client(service, config=config)  # type: ignore[call-overload]
+    client = boto3.Session().client(service, config=config)  # type: ignore[call-overload]
+    client.meta.events.register("before-send.s3.PutObject", _send_at_once)
+    return client
+
+
+def _send_at_once(request: Any, **_: object) -> None:
+    """Asking first whether a small body is welcome would double the round trips of every commit."""
+    if int(request.headers.get("Content-Length", _FETCHED_WHOLE)) < _FETCHED_WHOLE:
+        request.headers.pop("Expect", None)
 
 
 def _translated(error: Exception, attempt: str) -> FacedexError:

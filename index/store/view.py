@@ -1,5 +1,6 @@
 """Reading the live rows of one snapshot."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
@@ -8,6 +9,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 
+from index.parallel import in_parts
 from index.store.keys import among, keys_of
 from index.store.leases import lease_key
 from index.store.log import Log
@@ -18,11 +20,12 @@ from schemas.errors import ClusterError, MissingObjectError
 from schemas.log import Snapshot, TableFile, TableName
 from schemas.tables import FACES, SCHEMAS
 
-_PARALLEL_READS = 8
+_PARALLEL_READS = 16
+_SMALL_FILE = 4 << 20
 
 
 class Stretch(NamedTuple):
-    """Some consecutive rows of a face file, less those whose serial is below `since`."""
+    """Some consecutive rows of a file, less those whose serial is below `since`."""
 
     file: TableFile
     positions: range
@@ -58,9 +61,8 @@ class View:
 
     def scan(self, table: TableName, columns: Sequence[str]) -> Iterator[pa.Table]:
         """All live rows of a table, a bounded part at a time."""
-        for file in self.snapshot.table(table):
-            for rows in read_file(self.objects, file, columns):
-                yield kept(rows, ~among(ints(rows, "serial"), self.dead))
+        for _, rows in self._read([Stretch(file, range(file.rows), 0) for file in self.snapshot.table(table)], columns):
+            yield kept(rows, ~among(ints(rows, "serial"), self.dead))
 
     def stretches(self, since: int = 0) -> list[Stretch]:
         """Where the faces from serial `since` on are stored."""
@@ -69,11 +71,10 @@ class View:
 
     def searchable(self, stretches: Iterable[Stretch], columns: Sequence[str]) -> Iterator[pa.Table]:
         """The live faces that have a vector and are no copies, a bounded part at a time."""
-        for file, positions, since in stretches:
-            for rows in read_file(self.objects, file, ["rejected", "copy_of", *columns], stretch=positions):
-                serials = ints(rows, "serial")
-                accepted = nulls(rows, "rejected") & nulls(rows, "copy_of")
-                yield kept(rows, accepted & (serials >= since) & ~among(serials, self.dead))
+        for stretch, rows in self._read(stretches, ["rejected", "copy_of", *columns]):
+            serials = ints(rows, "serial")
+            accepted = nulls(rows, "rejected") & nulls(rows, "copy_of")
+            yield kept(rows, accepted & (serials >= stretch.since) & ~among(serials, self.dead))
 
     def lookup(self, table: TableName, keys: Ints, columns: Sequence[str] | None = None) -> pa.Table:
         """The live rows with these keys, reading only the row groups that can hold them."""
@@ -94,6 +95,21 @@ class View:
         rows = self._rows("faces", ints(links, "photo_key"), ["identity", *columns], files)
         return _where(self._live(rows), "identity", identities)
 
+    def _read(self, stretches: Iterable[Stretch], columns: Sequence[str]) -> Iterator[tuple[Stretch, pa.Table]]:
+        """In order. Small files in a bucket are fetched several at a time, since waiting is most of their cost."""
+
+        def parts(stretch: Stretch) -> Iterator[tuple[Stretch, pa.Table]]:
+            return (
+                (stretch, rows) for rows in read_file(self.objects, stretch.file, columns, stretch=stretch.positions)
+            )
+
+        for some in in_parts(stretches, _PARALLEL_READS):
+            if self.objects.local_path("") or max(stretch.file.size for stretch in some) > _SMALL_FILE:
+                yield from itertools.chain.from_iterable(map(parts, some))
+            else:
+                with ThreadPoolExecutor(len(some)) as pool:
+                    yield from itertools.chain.from_iterable(pool.map(list, map(parts, some)))
+
     def _live(self, rows: pa.Table) -> pa.Table:
         dead = np.sort(ints(self._rows("dead", ints(rows, "key"), []), "serial"))
         return kept(rows, ~among(ints(rows, "serial"), dead))
@@ -107,7 +123,7 @@ class View:
         def matches(file: TableFile) -> list[pa.Table]:
             return list(read_file(self.objects, file, columns, keys=keys))
 
-        with ThreadPoolExecutor(_PARALLEL_READS) as pool:
+        with ThreadPoolExecutor(2 if self.objects.local_path("") else _PARALLEL_READS) as pool:
             found = [rows for parts in pool.map(matches, files) for rows in parts]
         none = SCHEMAS[table].empty_table().select(list(dict.fromkeys(["key", "serial", *columns])))
         return pa.concat_tables([rows for rows in found if len(rows)] or [none])

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from index.status import gallery_status
 from index.store.job import Job
 from index.store.parquet import read_file
-from index.upkeep import compaction
 from index.store.view import View
+from index.upkeep import compaction
 from schemas.errors import GalleryError
 from tests.galleries import add, create, live, random_vectors, remove, view_of
 

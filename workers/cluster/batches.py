@@ -12,7 +12,7 @@ from index.store.view import View
 
 BATCH_SECONDS = 10  # an actor hands back what it has not started by then, so work is committed often
 _MOST_PHOTOS = 512
-_LEAST_PHOTOS = 4
+_LEAST_PHOTOS, _LEAST_IN_A_LONG_RUN = 4, 48  # each batch costs a few round trips to the store
 _MOST_BYTES = 96 << 20  # read ahead by one actor
 
 
@@ -36,11 +36,12 @@ class BatchResult:
 class Backlog:
     def __init__(self, photos: Iterable[PendingPhoto], count: int, actors: int) -> None:
         self._photos, self._left, self._actors = iter(photos), count, actors
+        self._least = max(_LEAST_PHOTOS, min(_LEAST_IN_A_LONG_RUN, count // (16 * actors)))
         self._returned: deque[PendingPhoto] = deque()
 
     def take(self) -> list[PendingPhoto]:
         """The next batch, or an empty one. Batches shrink near the end, so that the actors finish together."""
-        most = min(_MOST_PHOTOS, max(_LEAST_PHOTOS, math.ceil(self._left / (2 * self._actors))))
+        most = min(_MOST_PHOTOS, max(self._least, math.ceil(self._left / (2 * self._actors))))
         batch: list[PendingPhoto] = []
         size = 0
         while len(batch) < most and size < _MOST_BYTES:

@@ -1,5 +1,6 @@
 """What runs inside an ingest actor: fetch photos, find their faces, write Parquet."""
 
+import itertools
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -21,8 +22,8 @@ from workers.enrolment import gallery_pack
 from workers.vision.photo import check_size
 from workers.vision.pipeline import Pipeline
 
-_PARALLEL_READS = 16
-_LOOKED_UP_TOGETHER = 64
+_PARALLEL_READS = 32
+_LOOKED_UP_TOGETHER = 128
 
 Fetched = tuple[bytes, str] | PhotoError | None  # bytes and their hash; None if the photo is gone
 
@@ -30,10 +31,13 @@ Fetched = tuple[bytes, str] | PhotoError | None  # bytes and their hash; None if
 class PhotoWorker:
     def __init__(self, recipe: Recipe, model: str | None, device: Device) -> None:
         self._pipeline = Pipeline(gallery_pack(recipe, model), Settings.load().cache, device)
+        self._last_job = ""
 
     def process(self, assignment: Assignment, photos: list[PendingPhoto]) -> BatchResult:
         deadline = time.monotonic() + BATCH_SECONDS
-        assignment.view.require_lease(assignment.job)
+        if assignment.job != self._last_job:
+            assignment.view.require_lease(assignment.job)
+            self._last_job = assignment.job
         recipe = assignment.view.snapshot.recipe
         rows = PhotoRows(assignment.view, photos)
         unread: deque[PendingPhoto] = deque()
@@ -48,7 +52,9 @@ class PhotoWorker:
             rows.fail(photo, outcome) if isinstance(outcome, PhotoError) else rows.add(photo, content, outcome)
 
         def fetches() -> Iterator[Fetched]:
-            for part in in_parts(readers.map(partial(_fetch, assignment.source), list(unread)), _LOOKED_UP_TOGETHER):
+            coming = readers.map(partial(_fetch, assignment.source), list(unread))
+            first = list(itertools.islice(coming, _PARALLEL_READS))  # work starts after one round of reads
+            for part in itertools.chain([first], in_parts(coming, _LOOKED_UP_TOGETHER)):
                 rows.look_up(fetched[1] for fetched in part if isinstance(fetched, tuple))
                 yield from part
 
