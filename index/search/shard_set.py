@@ -29,12 +29,12 @@ NO_SERIALS: Ints = np.empty(0, np.int64)
 
 class ShardSet:
     def __init__(self, view: View, shards: Sequence[Shard], cache: Path, effort: float = 1) -> None:
-        """`effort` scales the number of lists that are scanned."""
+        """`effort` scales the number of lists that are scanned, and less so that of candidates."""
         release = view.snapshot.release
         self._dead_at_first = view.dead
         self._last_dead = 0, view.dead
-        self._tuning = release.tuning
-        probes = release.tuning.probes if release.tuning else 0
+        probes, candidates = (release.tuning.probes, release.tuning.candidates) if release.tuning else (0, 0)
+        self._candidates = round(effort**0.5 * candidates)
         self._probes = max(min(probes, _LEAST_PROBES), round(effort * probes))
         self._quantizer = release.training and Quantizer.load(local_blob(view.objects, release.training.file, cache))
         self._shards = [OpenShard(view.objects, shard, view.snapshot.recipe.dimension, cache) for shard in shards]
@@ -65,12 +65,12 @@ class ShardSet:
 
     def _ranked(self, queries: Floats, k: int, only: Filter, dead: Ints) -> Ranking:
         pairs = list(zip(self._shards, self._masks(only), strict=True))
-        if only.exhaustive or not (self._quantizer and self._tuning):
+        if only.exhaustive or not self._quantizer:
             rankings = [shard.search_exactly(queries, k, dead, allowed) for shard, allowed in pairs]
         else:
             projected = self._quantizer.project(queries)
             lists = self._quantizer.probe(projected, self._probes)
-            count = max(self._tuning.candidates, 2 * k)
+            count = max(self._candidates, 2 * k)
             rankings = [
                 self._in_shard(shard, allowed, dead, queries, projected, lists, count, k) for shard, allowed in pairs
             ]

@@ -30,15 +30,24 @@ def clean(objects: Objects, run: MapFunction, same_picture: SamePicture, setting
         summary.deleted_photos_expired = expire_deleted(job, settings.recovery)
         if settings.unseen_for is not None:
             summary.identities_removed = _erase_all(job, unseen_identities(job.view, settings.unseen_for))
+        if job.head.swept < job.head.erased:  # the examination can take long, and an erasure should not wait for it
+            _reclaim(job, run, settings, summary)
         recalibrate(job, finished=True)
         examine(job, run, same_picture, summary)
-        summary.files_merged = compact(job, fan_in=2) + merge_audit(objects)
-        rewritten = purge(job, run, settings.shard_size)
-        summary.files_rewritten, summary.shards_rewritten = rewritten["files"], rewritten["shards"]
-        summary.files_merged += compact(job, fan_in=2)
-        summary.files_deleted, summary.files_kept, summary.jobs_revoked = sweep(job, settings.grace)
-        summary.erasures_purged = job.head.swept >= job.head.erased
+        summary.files_merged += merge_audit(objects)
+        _reclaim(job, run, settings, summary)
     return summary
+
+
+def _reclaim(job: Job, run: MapFunction, settings: Settings, summary: CleanupSummary) -> None:
+    summary.files_merged += compact(job, fan_in=2)
+    rewritten = purge(job, run, settings.shard_size)
+    summary.files_rewritten += rewritten["files"]
+    summary.shards_rewritten += rewritten["shards"]
+    swept = sweep(job, settings.grace)
+    summary.files_deleted += swept.deleted
+    summary.jobs_revoked += swept.revoked
+    summary.files_kept, summary.erasures_purged = swept.kept, job.head.swept >= job.head.erased
 
 
 def rehearse(objects: Objects, same_picture: SamePicture, settings: Settings) -> CleanupSummary:

@@ -18,7 +18,7 @@ from schemas.results import CleanupSummary
 
 _MOST_SERIALS = 8_000_000  # in one run; a photo and each of its faces take one
 _FACES_AT_ONCE = 30_000
-_IDENTITIES_AT_ONCE = 10_000
+_IDENTITIES_AT_ONCE = 5000
 _PAIRS_AT_ONCE = 20_000
 _MOST_DOUBTED = 10_000
 

@@ -15,7 +15,8 @@ from schemas.arrays import Floats, Ints
 from schemas.results import Misfit, SamePerson
 
 _COMPARED = 100  # faces of an identity that stand for all of it
-_NEIGHBOURS = 16
+_NEIGHBOURS = 8
+_EFFORT = 1 / 4  # of a search; a pair can be found from either side
 # The share of strangers who would pass each test: for one of an identity's faces; for anyone in the gallery;
 # and for the same person as a given other identity.
 _FITS, _FOUND, _SAME = 0.01, 0.001, 0.0001
@@ -72,11 +73,11 @@ class Review:
         """For each query, the other identities that it matches, best first."""
         least = self._threshold(_FOUND, self.view.snapshot.faces)
         # A person's own faces come first, so those who have many need a longer list.
-        lengths = np.array([_NEIGHBOURS << (len(groups[name]) * 2 // _NEIGHBOURS).bit_length() for name in own])
+        lengths = np.array([_NEIGHBOURS << ((len(groups[name]) + 3) // _NEIGHBOURS).bit_length() for name in own])
         rivals: list[dict[str, None]] = [{} for _ in own]
         for k in np.unique(lengths).tolist():
             asked = np.flatnonzero(lengths == k)
-            found = scattered(self.view, self.run, queries[asked], k)
+            found = scattered(self.view, self.run, queries[asked], k, _EFFORT)
             close = found.ranking.scores >= least
             names = found.faces["identity"].take(found.ranking.rows[close]).to_pylist()
             for query, name in zip(asked[np.nonzero(close)[0]], names, strict=True):
