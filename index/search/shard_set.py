@@ -7,6 +7,7 @@ from pathlib import Path
 
 import faiss
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from index.search import gpu
 from index.search.filters import Filter
@@ -56,8 +57,9 @@ class ShardSet:
         cores = faiss.omp_get_max_threads()
         if self._quantizer and cores > 1 and len(queries) >= cores * _WORTH_A_CORE:
             # A share each, start to finish. Left to FAISS's threads, all but one core would idle between its scans.
-            shares = np.array_split(queries, cores * -(-len(queries) // step))
-            with ThreadPoolExecutor(cores, initializer=faiss.omp_set_num_threads, initargs=(1,)) as threads:
+            shares = np.array_split(queries, cores * -(-len(queries) // min(step, 2 * cores * _WORTH_A_CORE)))
+            one_each = threadpool_limits(1, user_api="blas")  # or NumPy's threads spin while FAISS needs the cores
+            with one_each, ThreadPoolExecutor(cores, initializer=faiss.omp_set_num_threads, initargs=(1,)) as threads:
                 parts = list(threads.map(lambda share: self._ranked(share, k, only, dead), shares))
         else:
             parts = [self._ranked(queries[at : at + step], k, only, dead) for at in range(0, len(queries), step)]
