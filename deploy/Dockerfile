@@ -2,7 +2,6 @@
 FROM python:3.11-slim AS base
 
 # KubeRay's probes call wget.
-# hadolint ignore=DL3008
 RUN apt-get update && apt-get install --yes --no-install-recommends wget && rm -rf /var/lib/apt/lists/*
 
 # The usual torch wheel carries CUDA. For a smaller CPU image, give the address of PyTorch's CPU wheel index.
@@ -13,7 +12,6 @@ COPY schemas schemas
 COPY index index
 COPY workers workers
 COPY flows flows
-# hadolint ignore=DL3013
 RUN if [ -n "$TORCH_INDEX" ]; then \
         pip install --no-cache-dir --constraint constraints.txt --index-url "$TORCH_INDEX" torch torchvision; \
     fi && pip install --no-cache-dir --constraint constraints.txt ".[demo]" "ray[default]"

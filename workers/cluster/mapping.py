@@ -21,9 +21,9 @@ def cluster_map(least_tasks: float) -> Iterator[MapFunction]:
             if not tasks or not (shared_out or cluster_address()):
                 return [function(task) for task in tasks]
             stack.enter_context(runtime.connected())
-            # Ray gives a task as many threads as it has cores.
+            # Ray gives a task as many threads as it has cores. Asking for more than are free would wait out an ingest.
             smallest = int(min((node["CPU"] for node in runtime.nodes().values()), default=1))
-            remote: Any = ray.remote(num_cpus=max(1, min(smallest, runtime.cores() // len(tasks))))(_call)
+            remote: Any = ray.remote(num_cpus=max(1, min(smallest, runtime.free_cores() // len(tasks))))(_call)
             shared = ray.put(function)
             return [runtime.result_of(reference) for reference in [remote.remote(shared, task) for task in tasks]]
 

@@ -101,8 +101,8 @@ def on_node(node: str) -> NodeAffinitySchedulingStrategy:
     return NodeAffinitySchedulingStrategy(node, soft=True)
 
 
-def cores() -> int:
-    return int(sum(node["CPU"] for node in nodes().values()))
+def free_cores() -> int:
+    return int(ray.available_resources().get("CPU", 0))  # type: ignore[no-untyped-call]
 
 
 def result_of(reference: Any, timeout: float | None = None) -> Any:
