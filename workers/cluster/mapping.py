@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import Any
 
 import ray
@@ -14,6 +15,7 @@ from workers.cluster import runtime
 @contextmanager
 def cluster_map(least_tasks: float) -> Iterator[MapFunction]:
     """Use the cluster if there is one. A local Ray is started only for `least_tasks` tasks or more."""
+    free_cores = cache(runtime.free_cores)  # once, since our own finished tasks seem to hold theirs a while longer
     with ExitStack() as stack:
 
         def run(function: Callable[[Task], Result], tasks: Sequence[Task], /) -> Iterable[Result]:
@@ -23,7 +25,7 @@ def cluster_map(least_tasks: float) -> Iterator[MapFunction]:
             stack.enter_context(runtime.connected())
             # Ray gives a task as many threads as it has cores. Asking for more than are free would wait out an ingest.
             smallest = int(min((node["CPU"] for node in runtime.nodes().values()), default=1))
-            remote: Any = ray.remote(num_cpus=max(1, min(smallest, runtime.free_cores() // len(tasks))))(_call)
+            remote: Any = ray.remote(num_cpus=max(1, min(smallest, free_cores() // len(tasks))))(_call)
             shared = ray.put(function)
             return [runtime.result_of(reference) for reference in [remote.remote(shared, task) for task in tasks]]
 
