@@ -1,6 +1,8 @@
 """What commands and flows return. These shapes are the public interface."""
 
-from pydantic import BaseModel
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
 
 from schemas.options import Quality, Rejection
 
@@ -42,7 +44,14 @@ class QueryResult(BaseModel):
     error: str | None = None
 
 
+_HIT = {"face_id": "1f2c" * 8, "photo": "/photos/ana/1.jpg", "identity": "ana", "box": [78, 70, 170, 190]}
+_FACE = {"threshold": 0.48, "threshold_basis": "labels", "threshold_extrapolated": False, "box": [80, 61, 171, 188]}
+_EXAMPLE: Any = {"query": "visitor.jpg", "faces": [{**_FACE, "hits": [{**_HIT, "score": 0.74, "match": True}]}]}
+
+
 class SearchResults(BaseModel):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"results": [_EXAMPLE]}]})
+
     results: list[QueryResult]
 
 

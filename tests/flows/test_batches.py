@@ -117,7 +117,7 @@ def test_a_slow_batch_hands_back_what_it_has_not_started(one_pass, gallery, monk
     assert (result.finished, len(result.unfinished), statuses(gallery)) == (1, 2, {"ok": 1})
 
 
-@pytest.mark.parametrize("fault", ["crash", "hang"])
+@pytest.mark.parametrize("fault", ["crash", pytest.param("hang", marks=pytest.mark.slow)])
 def test_a_photo_that_takes_its_actor_down_fails_alone(local_ray, photos, gallery, monkeypatch, fault):
     monkeypatch.setattr(ingest_module, "Source", faulty(fault))
     monkeypatch.setattr("workers.cluster.photo_actors.BATCH_SECONDS", 0)

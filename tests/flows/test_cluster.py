@@ -49,6 +49,7 @@ def test_a_pool_works_with_the_actors_that_there_is_room_for(cluster):
         assert [pool.call("upper", timeout=60) for _ in range(4)] == ["TEXT"] * 4
 
 
+@pytest.mark.slow
 def test_shards_are_built_and_searched_across_nodes_even_as_one_is_killed(cluster, gallery):
     faces = Faces(128)
     objects = create(gallery, 128)
@@ -100,6 +101,7 @@ def test_a_source_that_only_the_driver_can_see_is_a_clear_error(cluster, tmp_pat
     assert "worker cannot see" in refusal("ingest", photos, "--model", "dlib")
 
 
+@pytest.mark.slow
 def test_actors_share_the_gpus_and_take_their_device_from_ray(cluster, monkeypatch):
     """The GPU is a logical one, so nothing is loaded."""
 

@@ -169,6 +169,7 @@ def running_up(*arguments, **environment):
             process.terminate()
 
 
+@pytest.mark.slow
 def test_up_keeps_a_folder_searchable_through_kills_and_stops_what_it_started(dlib, tmp_path, gallery):
     photos, objects = folder_of_people(tmp_path / "photos", 1, 1), open_objects(gallery)
     flags = "--model", "dlib", "--labels", "folders", "--port", servers.free_port()

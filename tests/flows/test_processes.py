@@ -90,6 +90,7 @@ def test_source_and_gallery_can_both_be_buckets(server, request, new_bucket, mon
     assert (hit["identity"], hit["photo"]) == ("p 2", f"{bucket}/photos/p 2/a+b%.jpg")
 
 
+@pytest.mark.slow
 def test_with_a_prefect_server_runs_tasks_and_summaries_show_there(tmp_path):
     photos = folder_of_people(tmp_path / "photos")
     with servers.prefect(tmp_path / "server") as url:

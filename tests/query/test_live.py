@@ -7,6 +7,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +17,7 @@ import pytest
 from flows import migrate
 from index.store import inbox
 from index.store.objects import open_objects
+from schemas.errors import StorageError
 from tests import servers
 from tests.command import contents, exported, refusal, result
 from tests.galleries import add, build, create, random_vectors, rows_of
@@ -172,6 +174,18 @@ def test_a_gallery_migrates_under_load_and_keeps_ids_labels_and_erasures(no_ray,
     (photos / "p3/1.jpg").rename(photos / "renamed.jpg")
     assert result("ingest", photos)["faces_erased_before"] == 1
     assert [face["identity"] for face in exported()[4:]] == ["p4"]
+    assert result("check")["ok"]
+
+
+def test_a_migration_that_was_killed_does_not_embed_again(no_ray, tmp_path, other_pack, monkeypatch):
+    result("ingest", folder_of_people(tmp_path / "photos", 2, 1), "--model", "dlib")
+    with monkeypatch.context() as patch:
+        patch.setattr(migrate, "calibrate", mock.Mock(side_effect=StorageError("killed")))
+        refusal("migrate", "--model", other_pack)
+    result("cleanup")
+    assert result("status")["model"] == "dlib"
+    monkeypatch.setattr("workers.reembedding.read_photo", mock.Mock(side_effect=AssertionError))
+    assert result("migrate", "--model", other_pack)["model"] == result("status")["model"] != "dlib"
     assert result("check")["ok"]
 
 

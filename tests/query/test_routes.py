@@ -174,6 +174,7 @@ def test_a_search_is_audited_and_measured_and_its_probe_is_kept_nowhere(api, ser
         assert f"facedex_{expected}" in metrics
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(served):
     """Erasures are sent too, but find nothing to erase."""
     run = ["run", f"{served.url}/openapi.json", "--checks", "not_a_server_error,response_schema_conformance"]

@@ -242,3 +242,13 @@ def test_vectors_that_crowd_round_one_direction_are_indexed_at_any_dimension(gal
     add(objects, vectors)
     assert build(objects).index == "ivf-pq"
     assert np.mean(rows_found(objects, probes)[:, 0] == (probes @ vectors.T).argmax(axis=1)) >= 0.99
+
+
+def test_faces_unlike_the_rest_are_stored_in_more_lists_and_shown_once(gallery, cache):
+    faces, odd = Faces(128), random_vectors(300, 128)
+    add(objects := create(gallery, 128), np.vstack([odd, faces.block(0)[1]]))
+    build(objects)
+    (shard,) = view_of(objects).snapshot.release.shards
+    assert 600 < OpenShard(objects, shard, 128, cache).codes.ntotal - shard.faces < 2000
+    for row, result in enumerate(searcher(objects).search(odd, 20, 0.01)):
+        assert (result.hits[0].photo, len({hit.face_id for hit in result.hits})) == (f"/photos/{row}.jpg", 20)

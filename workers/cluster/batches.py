@@ -13,6 +13,7 @@ from index.store.view import View
 BATCH_SECONDS = 10  # an actor hands back what it has not started by then, so work is committed often
 _MOST_PHOTOS = 512
 _LEAST_PHOTOS, _LEAST_IN_A_LONG_RUN = 4, 48  # each batch costs a few round trips to the store
+_FOR_COPIES = 8  # more photos that a batch takes so as not to part files of one size, which may be identical
 _MOST_BYTES = 96 << 20  # read ahead by one actor
 
 
@@ -44,11 +45,11 @@ class Backlog:
         most = min(_MOST_PHOTOS, max(self._least, math.ceil(self._left / (2 * self._actors))))
         batch: list[PendingPhoto] = []
         size = 0
-        while len(batch) < most and size < _MOST_BYTES:
+        while len(batch) < most + _FOR_COPIES and size < _MOST_BYTES:
             photo = self._returned.popleft() if self._returned else next(self._photos, None)
             if photo is None:
                 break
-            if photo.suspect and batch:
+            if batch and (photo.suspect or (len(batch) >= most and photo.size != batch[-1].size)):
                 self._returned.appendleft(photo)
                 break
             batch.append(photo)

@@ -102,7 +102,7 @@ def on_node(node: str) -> NodeAffinitySchedulingStrategy:
 
 
 def free_cores() -> int:
-    return int(ray.available_resources().get("CPU", 0))  # type: ignore[no-untyped-call]
+    return int(ray.available_resources().get("CPU", 0))
 
 
 def result_of(reference: Any, timeout: float | None = None) -> Any:

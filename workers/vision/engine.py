@@ -53,7 +53,7 @@ def chosen_device(device: Device) -> Device:
     if device is not Device.CPU and _has_cuda():
         return Device.CUDA
     if device is Device.CUDA:
-        raise ModelError("torch sees no CUDA GPU on this machine. Check the driver, or leave out --device cuda.")
+        raise ModelError("torch sees no CUDA GPU on this machine. Check the driver, or use --device cpu.")
     return Device.CPU
 
 
