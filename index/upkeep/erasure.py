@@ -70,7 +70,7 @@ def _plan(view: View, target: Target, before: Erased) -> tuple[Edit, Erased]:
         if not found:
             break
 
-    erased = Erased([face for faces in doomed.values() for face in faces.values()], list({*doomed, *named}))
+    erased = Erased([dict(face) for faces in doomed.values() for face in faces.values()], list({*doomed, *named}))
     for record in named:
         if record.label in target.identities:
             record.relabel(WITHHELD)

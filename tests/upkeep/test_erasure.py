@@ -57,6 +57,7 @@ def test_after_cleanup_no_file_holds_an_erased_person(no_ray, tmp_path, gallery)
 
     receipt = result("erase", "--identity", NAME)
     assert (receipt["faces_erased"], receipt["purged"], len(receipt["source_photos"])) == (5, False, 6)
+    assert receipt["identities"] == [NAME]
     assert sorted(hit["identity"] for hit in hits(photos / "copy.jpg")) == ["p1", "p2"]
     assert not result("cleanup")["erasures_purged"]
     assert not result("status")["erasures_purged"]
