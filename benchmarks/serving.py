@@ -3,7 +3,7 @@
     python -m benchmarks.serving GALLERY [--photos LFW --model PACK] [--soak SECONDS]
 
 GALLERY is one that `benchmarks.index` has built; a linked copy of it is served. With a pack of the same dimension,
-photos are timed too, and `--soak` keeps up a load while an ingest, a reindex, an erasure and a full reindex land.
+photos are timed too, and `--soak` keeps up a load while an ingest, a reindex and an erasure land.
 """
 
 import argparse
@@ -123,9 +123,8 @@ def soak(port, process, gallery, bodies, photos, seconds):
         thread.start()
     steps = {
         1: lambda: facedex("ingest", source, "--gallery", gallery, "--labels", "folders"),
-        3: lambda: facedex("reindex", "--gallery", gallery),
-        4: lambda: erased.extend(json.loads(Client(port).ok(f"/v1/identities/{victim}", None, "DELETE"))["face_ids"]),
-        5: lambda: facedex("reindex", "--gallery", gallery, "--full"),
+        4: lambda: facedex("reindex", "--gallery", gallery),
+        5: lambda: erased.extend(json.loads(Client(port).ok(f"/v1/identities/{victim}", None, "DELETE"))["face_ids"]),
     }
     memory = []
     for tenth in range(1, 11):

@@ -43,7 +43,8 @@ def _edit(view: View, rows: pa.Table) -> tuple[Edit, Counter[str]]:
     wanted[list(dict(zip(ids, range(len(ids)), strict=True)).values())] = True  # of rows that repeat, the last counts
     wanted &= ~barred
 
-    stored = set(view.lookup("photos", keys, ["photo"])["photo"].to_pylist())
+    taken = view.lookup("photos", keys, [])["key"].to_numpy()  # so many keys reach every row group; keys are cheap
+    stored = set(view.lookup("photos", taken, ["photo"])["photo"].to_pylist())
     known = np.array([photo in stored for photo in photos], bool)
     fresh = kept(faces, wanted & ~known)
     counts = Counter(added=len(fresh), erased=int(barred.sum()))

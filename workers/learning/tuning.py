@@ -103,8 +103,8 @@ class Tuner:
         features = nn.functional.normalize(
             torch.cat([network(torch.from_numpy(self.data.crops[part]))[0] for part in parts])
         )
-        _, axes = torch.linalg.eigh(features.T.cov())
-        return Head(features.mean(dim=0).numpy(), axes[:, -DEEPID_DIMENSION:].numpy())
+        _, axes = np.linalg.eigh(np.cov(features.numpy().T))  # in double precision, which units that never fire need
+        return Head(features.mean(dim=0).numpy(), axes[:, -DEEPID_DIMENSION:])
 
     def _loss(self, embeddings: Tensor) -> nn.Module:
         """Each class starts at the mean of its faces."""

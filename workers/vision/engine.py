@@ -31,7 +31,7 @@ class Feed:
 class Engine(Protocol):
     group_pixels: int  # of the photos whose work is best batched together
     lanes: int  # groups to work on side by side, so that decoding overlaps with the networks
-    size_step: int  # images are padded to a multiple of this, so that more of them share a batch
+    dear_calls: bool  # whether a call costs so much that even small networks are worth batching across photos
 
     def load(self, onnx: Path, feed: Feed) -> Network: ...
 

@@ -25,10 +25,14 @@ class Mtcnn:
             return engine.load(onnx, Feed(side, mean=(127.5, 127.5, 127.5), spread=128))
 
         self._propose, self._refine, self._finish = map(load, networks, (None, 24, _LAST_SIDE))
-        self._step = engine.size_step
+        self._together = engine.dear_calls
 
     def detect(self, photos: Sequence[Photo], min_faces: Sequence[float]) -> list[Detections]:
-        """Each stage runs on all the photos together."""
+        """Alone, a photo's sums do not depend on which others came with it."""
+        parts = [slice(None)] if self._together else [slice(at, at + 1) for at in range(len(photos))]
+        return [faces for part in parts for faces in self._cascade(photos[part], min_faces[part])]
+
+    def _cascade(self, photos: Sequence[Photo], min_faces: Sequence[float]) -> list[Detections]:
         scales = [min(1.0, _LAST_SIDE / min_face) for min_face in min_faces]
         pyramids = list(map(_mips, photos, scales))
         proposed = list(map(squared, self._proposals(pyramids, np.multiply(min_faces, scales).tolist())))
@@ -57,10 +61,9 @@ class Mtcnn:
                 origins.append((number, scale))
                 scale *= _PYRAMID_STEP
         found = [[np.empty((0, 9), np.float32)] for _ in pyramids]
-        for numbers, batch in batches(images, self._step):
+        for numbers, batch in batches(images, 1):
             for at, shifts, scores in zip(numbers, *self._propose(batch), strict=True):
-                height, width = ((side - _WINDOW + 3) // 2 for side in images[at].shape[:2])  # without the padding
-                found[origins[at][0]].append(_windows(shifts, scores[1, :height, :width], origins[at][1]))
+                found[origins[at][0]].append(_windows(shifts, scores[1], origins[at][1]))
         tables = (table[distinct(table[:, :4], table[:, 8], 0.7)] for table in map(np.concatenate, found))
         return [_shifted(table[:, :4], table[:, 4:8]) for table in tables]
 

@@ -18,7 +18,7 @@ _LIGHT_BYTES, _LIGHT_BATCH, _FACE_SIDE = 16 << 20, 4, 112
 
 
 class OpenVinoEngine:
-    group_pixels, lanes, size_step = 4_000_000, 1, 1
+    group_pixels, lanes, dear_calls = 4_000_000, 1, False
 
     def __init__(self, threads: int) -> None:
         self._core = ov.Core()

@@ -41,7 +41,6 @@ class _Look(NamedTuple):
 class YuNet:
     def __init__(self, engine: Engine, onnx: Path, cache: Path) -> None:
         self._network = engine.load(yunet_onnx(onnx, cache, _STRIDES), Feed())
-        self._step = max(_STRIDES[-1], engine.size_step)
 
     def detect(self, photos: Sequence[Photo], min_faces: Sequence[float]) -> list[Detections]:
         scales = [_scale_for(photo.long_side, min_face) for photo, min_face in zip(photos, min_faces, strict=True)]
@@ -77,7 +76,7 @@ class YuNet:
     def _anchors(self, images: Sequence[Pixels]) -> list[Detections]:
         """For each image, the detection of every anchor that is sure enough. Images of one shape run together."""
         found: dict[int, Detections] = {}
-        for numbers, batch in batches(images, self._step):
+        for numbers, batch in batches(images, _STRIDES[-1]):
             found.update(zip(numbers, _decoded(self._network(batch)), strict=True))
         return [found[number] for number in range(len(images))]
 
