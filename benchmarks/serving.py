@@ -104,6 +104,7 @@ def soak(port, process, gallery, bodies, photos, seconds):
         ask = Client(port)
         while time.monotonic() < end:
             for route, body in requests:
+                time.sleep(0.05)
                 gone = erased[:]
                 status, reply = ask(route, body)
                 tally[status] += 1

@@ -20,6 +20,8 @@ from schemas.privacy import cluster_address
 _LEFT_OUT = ("start_api_server", "start_monitor", "start_log_monitor")
 # Or glibc returns each photo's buffers to the system, and the workers fault them in again for the next.
 _KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
+# At Ray's own 15, a busy query worker on the same machine leaves the actors almost no time.
+_NICENESS = {"RAY_worker_niceness": "3"}
 _OBJECT_STORE_BYTES = 256 << 20  # only file names and small arrays pass through it
 
 _connection, _turn, _users = ExitStack(), threading.Lock(), 0
@@ -60,7 +62,7 @@ def _started() -> Iterator[None]:
                 cause = str(error).strip().splitlines()[0]
                 raise ClusterError(f"Cannot join Ray at {joined}: {cause}\nUnset RAY_ADDRESS to run locally.") from None
         else:
-            with private_head(), _for_children(_KEEP_MEMORY):
+            with private_head(), _for_children(_KEEP_MEMORY | _NICENESS):
                 ray.init("local", include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES, **quiet)
         if callable(on_terminate) and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_terminate)  # Ray has put its own in place, which prints a crash report
