@@ -141,7 +141,7 @@ def test_only_identities_that_were_neither_enrolled_nor_matched_are_unseen(galle
     vectors = random_vectors(4, 64)
     add(objects := create(gallery, 64), vectors[:3], identities=["matched", "unseen", "enrolled"])
     cutoff = time.time() + 0.01
-    time.sleep(0.02)
+    time.sleep(1)
     add(objects, vectors[3:], first=3, identities=["enrolled"])
     np.save("probe.npy", vectors[:1])
     result("search", "--vectors", "probe.npy")
