@@ -109,8 +109,9 @@ async def similar(request: Request, id: str, asking: Asking) -> Response:
     """Search for a stored face. The face itself is left out."""
     service = _service(request)
     serving, asked = service.current(), asking.of(service)
-    await run_in_threadpool(records.stored_face, _view(request), id)
-    _, stored = await run_in_threadpool(records.stored_face, serving.searcher.view, id)
+    _, stored = await run_in_threadpool(records.stored_face, view := _view(request), id)
+    if view.snapshot.fingerprint != serving.searcher.snapshot.fingerprint:  # a new model is still loading
+        _, stored = await run_in_threadpool(records.stored_face, serving.searcher.view, id)
     if stored["embedding"] is None:
         raise InputError(f"This face was rejected as {stored['rejected']}, so it has no vector.")
     (found,) = await service.search(serving, asked._replace(k=asked.k + 1), np.array([stored["embedding"]]))
