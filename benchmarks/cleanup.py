@@ -5,7 +5,8 @@
 
 `quality` adds 500 copies to LFW: half re-saved at JPEG quality 60 to 90, half resized to between 60% and 150%. It
 also swaps the labels of 50 photos, in pairs, among people who have three photos or more. `speed` takes a gallery that
-`benchmarks.index` has built, and times a first cleanup, a full reindex, and a cleanup after 1% more faces.
+`benchmarks.index` has built, and times a first cleanup, a full reindex, and a cleanup after 1% more faces. With
+those come 500 copies at a cosine of 0.985, and 500 new photos of known people under a second name.
 """
 
 import argparse
@@ -22,9 +23,13 @@ from PIL import Image
 
 from benchmarks.commands import facedex, measured
 from benchmarks.index import store
-from benchmarks.synthetic import BLOCK, Faces
+from benchmarks.synthetic import BLOCK, Faces, unit
+from index.store.importing import import_rows
 from index.store.job import Job
 from index.store.objects import open_objects
+from tests.galleries import rows_of
+
+PLANTED = 500
 
 
 def quality(lfw, pack, folder):
@@ -74,6 +79,7 @@ def speed(original):
         summary, seconds, peak = measured(*command, "--gallery", gallery)
         counts = {name: value for name, value in summary.items() if type(value) is int and value}
         print(f"{title}: {seconds:.1f} s, {peak / 1e9:.1f} GB, {counts}", flush=True)
+        return summary
 
     with tempfile.TemporaryDirectory(dir=original.parent) as folder:
         gallery = shutil.copytree(original, Path(folder, "gallery"), copy_function=os.link)
@@ -81,9 +87,16 @@ def speed(original):
         show("full reindex", "reindex", "--full")
         with Job(open_objects(str(gallery))) as job:
             faces = job.head.faces
-            vectors = Faces(job.head.recipe.dimension).block(1 + faces // BLOCK, min(BLOCK, faces // 100))[1]
+            source = Faces(job.head.recipe.dimension)
+            vectors = source.block(1 + faces // BLOCK, min(BLOCK, faces // 100))[1]
             store(job, vectors, np.arange(faces, faces + len(vectors)))
-        show("cleanup, 1% new", "cleanup")
+            copies = unit(0.985 * source.block(1)[1][:PLANTED] + 0.173 * source.strangers(PLANTED))
+            import_rows(job, rows_of(copies, folder="/copies"))
+            names = [f"again {number}" for number in range(PLANTED)]
+            import_rows(job, rows_of(source.mated_probes(PLANTED)[1], identities=names, folder="/again"))
+        summary = show("cleanup, 1% new", "cleanup")
+        twice = {name for pair in summary["same_person"] for name in pair["identities"]} & set(names)
+        print(f"of {PLANTED} each: {summary['duplicates_folded']} copies folded, {len(twice)} second names reported")
         show("erase", "erase", "--identity", "person 7")
         show("cleanup after the erasure", "cleanup", "--grace", "0s")
         show("check", "check")

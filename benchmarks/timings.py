@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from PIL import Image, ImageOps
 
 from benchmarks.commands import FACEDEX, measured
 from benchmarks.index import store, timed
@@ -44,6 +45,13 @@ def vector_file(faces, count):
     return "vectors.parquet"
 
 
+def mirrored(photos):
+    Path("more").mkdir()
+    for number, path in enumerate(photos):
+        ImageOps.mirror(Image.open(path)).save(f"more/{number}.jpg")
+    return "more"
+
+
 def routes(port, photo, hit, vector):
     face, data = f"/v1/faces/{hit['face_id']}", photo.read_bytes()
     parts = (
@@ -64,10 +72,13 @@ def routes(port, photo, hit, vector):
         "similar": (f"{face}/similar", None, "GET"),
         "identity": (f"/v1/identities/{hit['identity']}", None, "GET"),
         "status": ("/v1/status", None, "GET"),
+        "rejections": ("/v1/rejections/too_small", None, "GET"),
+        "failures": ("/v1/failures/corrupt", None, "GET"),
         "events": ("/v1/events", '{"photos": ["/none.jpg"]}'),
     }
     ask = Client(port)
     times = {name: np.median([timed(ask.ok, *request)[1] for _ in range(7)]) for name, request in requests.items()}
+    times["search in one identity"] = timed(ask.ok, f"/v1/search?identity={hit['identity']}", data)[1]
     times["erase"] = timed(ask.ok, face, None, "DELETE")[1]
     print("routes, ms:", {name: round(1000 * float(seconds), 1) for name, seconds in times.items()}, flush=True)
 
@@ -76,13 +87,14 @@ def main(given):
     photos = sorted(path for path in given.photos.glob("*/*") if path.is_file())
     print(f"--help: {timed(subprocess.check_output, [*FACEDEX, '--help'], rounds=3)[1]:.2f} s")
     command(f"ingest of {len(photos):,}", "ingest", given.photos, "--labels", "folders", "--model", given.pack)
-    command("ingest, nothing new", "ingest", given.photos, "--labels", "folders")
     with Job(open_objects("gallery")) as job:
         faces = Faces(job.head.recipe.dimension)
         if given.vectors:
             command(f"import of {given.vectors:,}", "import", vector_file(faces, given.vectors))
         for row, vector in enumerate(faces.strangers(given.commits)):
             store(job, vector[None], np.array([10**9 + row]))
+    command("ingest, nothing new", "ingest", given.photos, "--labels", "folders")
+    command("ingest of 10 more", "ingest", mirrored(photos[-10:]))
     command("reindex", "reindex")
     print(command("status", "status")["commits"], "commits")
     hits = command("search", "search", photos[0])["results"][0]["faces"][0]["hits"]
@@ -99,6 +111,10 @@ def main(given):
     if not given.no_cleanup:
         command("first cleanup", "cleanup", "--grace", "0s")
         command("cleanup, nothing new", "cleanup")
+    if given.learning:
+        command("evaluate identify", "evaluate", "identify", given.photos)
+        command("train", "train", given.photos, "--out", "pack", "--force")
+        command("migrate", "migrate", "--model", "pack")
 
 
 if __name__ == "__main__":
@@ -109,6 +125,7 @@ if __name__ == "__main__":
     parser.add_argument("--vectors", type=int, default=0, help=f"a multiple of {BLOCK}")
     parser.add_argument("--commits", type=int, default=0)
     parser.add_argument("--no-cleanup", action="store_true")
+    parser.add_argument("--learning", action="store_true", help="also evaluate, train and migrate; not with vectors")
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True)
     with chdir(arguments.folder):

@@ -17,9 +17,9 @@ import numpy as np
 import torch
 from PIL import Image
 
+from schemas.learning import TrainOptions
 from schemas.options import Device, Loss, Quality
 from schemas.settings import Settings
-from schemas.training import TrainOptions
 from workers.cluster.mapping import cluster_map
 from workers.learning.dataset import Dataset, split
 from workers.learning.embedding import MainFaces, Shot
@@ -36,7 +36,11 @@ from workers.vision.packs import find_pack
 def shifted(lfw, pack, folder, case, run):
     paths, _ = by_person(lfw)
     if not (folder / "done").exists():
-        boxes = MainFaces.of(list(map(Shot, paths)), pack, run).boxes if case == "occlusion" else [None] * len(paths)
+        boxes = (
+            MainFaces.of(list(map(Shot, paths)), pack, Device.AUTO, run).boxes
+            if case == "occlusion"
+            else [None] * len(paths)
+        )
         for number, (path, box) in enumerate(zip(paths, boxes, strict=True)):
             (target := folder / "photos" / path.relative_to(lfw)).parent.mkdir(parents=True, exist_ok=True)
             data = path.read_bytes()
@@ -62,7 +66,7 @@ def main():
     folder, cache, pack = given.folder / given.case, Settings.load().cache, find_pack(given.pack)
     with cluster_map(least_tasks=8) as run:
         paths, people = shifted(given.lfw, pack.location, folder, given.case, run)
-        data = Dataset.of(list(paths), pack.location, pack.layout, Quality.OFF, folder, run)
+        data = Dataset.of(list(paths), pack.location, Device.AUTO, pack.layout, Quality.OFF, folder, run)
     wrong = data.misfits(people)
     taught, unseen = split(people, data.usable & ~wrong, TrainOptions().validation, given.seed)
     labels = np.unique(people[taught], return_inverse=True)[1]

@@ -11,12 +11,12 @@ from index.store.blobs import prune_cache, prune_scratch
 from index.store.log import Log
 from index.store.objects import Objects, open_objects
 from index.upkeep.cleaning import clean, rehearse
-from schemas.results import CleanupSummary
 from schemas.settings import Settings
+from schemas.summaries import CleanupSummary
 from workers.cluster.mapping import cluster_map, on_every_node
 from workers.likeness import same_picture
 
-_WORTH_A_LOCAL_RAY = 3  # shards; with fewer, FAISS's own threads keep the cores busy
+_WORTH_A_LOCAL_RAY = 20_000_000  # faces; fewer are searched in this process, whose threads keep the cores busy
 
 
 @flow(name="cleanup")
@@ -27,11 +27,11 @@ def cleanup(
     started = time.monotonic()
     settings = Settings.load(gallery=gallery, unseen_for=unseen_for, grace=grace)
     objects = open_objects(settings.gallery)
-    shards = len(Log(objects).require().release.shards)
+    faces = Log(objects).require().faces
     if dry_run:
         summary = rehearse(objects, same_picture, settings)
     else:
-        with cluster_map(least_tasks=2 if shards >= _WORTH_A_LOCAL_RAY else math.inf) as run:
+        with cluster_map(least_tasks=2 if faces >= _WORTH_A_LOCAL_RAY else math.inf) as run:
             summary = clean(objects, as_tasks(run), same_picture, settings)
             on_every_node(partial(_prune, objects))
     summary.seconds = round(time.monotonic() - started, 2)

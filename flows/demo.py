@@ -13,8 +13,8 @@ from flows.running import start
 from index.search.searcher import Searcher
 from index.store.view import View
 from schemas.options import Quality
-from schemas.results import DemoAnswer, DemoSummary
 from schemas.settings import Settings
+from schemas.summaries import DemoAnswer, DemoSummary
 from workers.query.probes import Probes, search_photos
 from workers.vision.weights import cached, in_package
 

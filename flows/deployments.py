@@ -14,8 +14,8 @@ import flows.ingest
 import flows.reindex
 from flows.running import require_server
 from schemas.errors import UsageError
-from schemas.results import CleanupSummary, IngestSummary, ReindexSummary
 from schemas.settings import Settings, duration
+from schemas.summaries import CleanupSummary, IngestSummary, ReindexSummary
 
 EVENT = "facedex.photos.changed"
 _RETRIES: dict[str, Any] = {"retries": 2, "retry_delay_seconds": 30}

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from schemas.settings import Settings
 from workers.cluster.mapping import cluster_map
 from workers.enrolment import gallery_pack, snapshot_or_blank
-from workers.learning.embedding import load_pipeline
 from workers.learning.protocols import Evaluator
+from workers.pipelines import loaded_pipeline
 
 _TASKS_WORTH_A_RAY = 8
 
@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 @contextmanager
 def evaluator_for(settings: Settings) -> Iterator[Evaluator]:
     model = gallery_pack(snapshot_or_blank(settings).recipe, settings.model).location
-    load_pipeline(model)  # downloads and conversions happen here, once
+    loaded_pipeline(model, settings.device)  # downloads and conversions happen here, once
     logger.info("Evaluating %s", model)
     with cluster_map(least_tasks=_TASKS_WORTH_A_RAY) as run:
-        yield Evaluator(model, run)
+        yield Evaluator(model, settings.device, run)

@@ -12,23 +12,28 @@ from index.store.job import Job
 from index.store.labels import Labels
 from index.store.objects import open_objects
 from index.store.sources import Source
-from schemas.results import IngestSummary
 from schemas.settings import Settings
+from schemas.summaries import IngestSummary
 from workers.enrolment import gallery_pack
 
 _PHOTOS_A_BATCH = 10_000
 
 
 @flow(name="ingest-events")
-def ingest_events(source: str, gallery: str | None = None, photos: list[str] | None = None) -> IngestSummary:
-    """Ingest one batch of the gallery's inbox, and these photos. Those outside the source are ignored."""
+def ingest_events(
+    source: str, gallery: str | None = None, photos: list[str] | None = None, index: bool = True
+) -> IngestSummary:
+    """Ingest one batch of the gallery's inbox, and these photos. Those outside the source are ignored.
+
+    Without `index`, a long tail is left to the caller.
+    """
     settings = Settings.load(gallery=gallery, warm_actors=True)
     watched, objects = Source(source, settings.gallery), open_objects(settings.gallery)
     hints, hinted = inbox.take(objects, _PHOTOS_A_BATCH)
     only = sorted(filter(watched.may_hold, {*hinted, *(photos or ())}))
     with Job(objects) as job:
         gallery_pack(job.head.recipe, settings.model)
-        summary = synchronise(job, watched, _labels(settings.labels, watched.prefix), settings, only)
+        summary = synchronise(job, watched, _labels(settings.labels, watched.prefix), settings, only, index)
     for key in hints:
         objects.delete(key)
     report("ingest-events-summary", summary)

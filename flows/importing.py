@@ -4,15 +4,16 @@ import time
 from pathlib import Path
 
 from flows.progress import progress
-from flows.upkeep import keep_up
+from flows.upkeep import Upkeep
 from index.store.importing import import_rows
 from index.store.job import Job
 from index.store.log import Log
 from index.store.objects import open_objects
 from index.store.vector_file import VectorFile
-from schemas.results import ImportSummary
 from schemas.settings import Settings
-from workers.enrolment import ensure_gallery
+from schemas.summaries import ImportSummary
+from workers.enrolment import ensure_gallery, model_of
+from workers.vision.packs import find_pack
 
 
 def import_vectors(path: Path, settings: Settings) -> ImportSummary:
@@ -21,6 +22,10 @@ def import_vectors(path: Path, settings: Settings) -> ImportSummary:
     objects = open_objects(settings.gallery)
     snapshot = Log(objects).latest()
     dimension = snapshot.recipe.dimension if snapshot else file.dimension
+    if snapshot:
+        file.require_model(snapshot.recipe.model)
+    elif settings.model:
+        file.require_model(model_of(find_pack(settings.model)))
 
     with progress("rows checked", len(file)) as advance:  # all of them first, so that a bad one changes nothing
         for rows in file.parts(dimension):
@@ -29,6 +34,7 @@ def import_vectors(path: Path, settings: Settings) -> ImportSummary:
 
     summary = ImportSummary()
     with Job(objects) as job, progress("rows stored", len(file)) as advance:
+        upkeep = Upkeep(job, settings.max_tail)
         for rows in file.parts(dimension):
             counts = import_rows(job, rows)
             summary.faces_accepted += counts["added"]
@@ -36,7 +42,7 @@ def import_vectors(path: Path, settings: Settings) -> ImportSummary:
             summary.faces_erased_before += counts["erased"]
             summary.faces_already_present += len(rows) - counts["added"] - counts["erased"]
             advance(len(rows))
-            keep_up(job, settings.max_tail, finished=False)
-        keep_up(job, settings.max_tail, finished=True)
+            upkeep.in_mid_run()
+        upkeep.at_end()
     summary.seconds = round(time.monotonic() - started, 2)
     return summary

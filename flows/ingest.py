@@ -13,7 +13,7 @@ from prefect import flow
 
 from flows.progress import progress
 from flows.running import in_flight, report, step
-from flows.upkeep import keep_up
+from flows.upkeep import Upkeep
 from index.store.job import Job
 from index.store.labels import Labels
 from index.store.log import Log
@@ -22,8 +22,8 @@ from index.store.pending import Pending, PendingPhoto
 from index.store.sources import Source
 from index.upkeep.deletion import doubt_about, remove_deleted
 from schemas.options import Device, Quality
-from schemas.results import IngestSummary
 from schemas.settings import Settings
+from schemas.summaries import IngestSummary
 from workers.cluster.batches import Assignment, Backlog, BatchResult
 from workers.cluster.ledger import Ledger, summary_of
 from workers.enrolment import adopt_settings, ensure_gallery
@@ -77,15 +77,16 @@ def prepare(source: str, settings: Settings, may_be_empty: bool) -> tuple[Source
 
 
 def synchronise(
-    job: Job, source: Source, labels: Labels, settings: Settings, only: Sequence[str] | None = None
+    job: Job, source: Source, labels: Labels, settings: Settings, only: Sequence[str] | None = None, index: bool = True
 ) -> IngestSummary:
     """Make the gallery agree with the source, in all of its photos or in `only` these."""
     started = time.monotonic()
     tally: Counter[str] = Counter()
+    upkeep = Upkeep(job, settings.max_tail if index else math.inf)
     while True:
         with Pending(job.view, source, labels, only) as pending:
             ledger = Ledger(job, tally)
-            _work_through(pending, Assignment(job.id, job.view, source), ledger, settings)
+            _work_through(pending, Assignment(job.id, job.view, source), ledger, upkeep, settings)
             if not ledger.lost_a_race:
                 missing, count, known = pending.missing()
                 trusted = only is not None or settings.allow_deletions or not count
@@ -93,7 +94,7 @@ def synchronise(
                 tally["deleted"] = 0 if doubt else step(remove_deleted)(job, source, missing)
                 break
         job.refresh()  # another job got to some of these photos first, so look at the source again
-    step(keep_up)(job, settings.max_tail, finished=True)
+    step(upkeep.at_end, "upkeep")()
 
     summary = summary_of(tally, pending)
     summary.seconds = round(time.monotonic() - started, 2)
@@ -110,7 +111,7 @@ def embed_batch(actors: "PhotoActors", assignment: Assignment, batch: list[Pendi
     return actors.process(assignment, batch)
 
 
-def _work_through(pending: Pending, assignment: Assignment, ledger: Ledger, settings: Settings) -> None:
+def _work_through(pending: Pending, assignment: Assignment, ledger: Ledger, upkeep: Upkeep, settings: Settings) -> None:
     rounds = pending.rounds()
     if not (first := next(rounds, None)):
         return
@@ -127,7 +128,7 @@ def _work_through(pending: Pending, assignment: Assignment, ledger: Ledger, sett
                     backlog.give_back(result.unfinished)
                     advance(result.finished)
                     if ledger.add(result):
-                        keep_up(ledger.job, settings.max_tail, finished=False)
+                        upkeep.in_mid_run()
 
 
 if __name__ == "__main__":

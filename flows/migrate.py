@@ -18,11 +18,11 @@ from index.store.view import Stretch, View
 from schemas.errors import InputError
 from schemas.log import Change, Recipe, Release, Snapshot, TableFile
 from schemas.options import Device
-from schemas.results import MigrateSummary
 from schemas.settings import Settings
+from schemas.summaries import MigrateSummary
 from workers.cluster.mapping import cluster_map
 from workers.enrolment import model_of
-from workers.query.photo_files import photo_exists
+from workers.photo_files import photo_exists
 from workers.reembedding import Reembedding
 from workers.vision.packs import find_pack
 from workers.vision.pipeline import Pipeline
@@ -50,7 +50,7 @@ def migrate(model: str, gallery: str | None = None, device: Device | None = None
                 settings,
             )
             receipts.forget(job.objects, receipts.ALL)
-    faces = job.head.faces + job.head.counts.get("faces.copies", 0)
+    faces = job.head.faces + job.head.copies
     summary = MigrateSummary(
         model=pack.name, faces_embedded=faces * changed, seconds=round(time.monotonic() - started, 2)
     )

@@ -9,8 +9,8 @@ from index.search.build import build_release
 from index.search.calibration import recalibrate
 from index.store.job import Job
 from index.store.objects import open_objects
-from schemas.results import ReindexSummary
 from schemas.settings import Settings
+from schemas.summaries import ReindexSummary
 from workers.cluster.mapping import cluster_map
 
 _WORTH_A_LOCAL_RAY = 500_000  # faces; fewer are indexed in less time than Ray saves

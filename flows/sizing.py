@@ -7,8 +7,8 @@ import psutil
 from index.search.plan import plan_for
 from index.store.log import Log
 from index.store.objects import open_objects
-from schemas.results import Plan
 from schemas.settings import Settings
+from schemas.summaries import Plan
 
 _USUAL_DIMENSION = 512
 

@@ -10,9 +10,9 @@ import torch
 
 from index.store.keys import content_hash
 from schemas.errors import InputError, UsageError
+from schemas.learning import TrainOptions, TrainSummary
 from schemas.options import Device, Loss, Tune
 from schemas.settings import Settings
-from schemas.training import TrainOptions, TrainSummary
 from workers.cluster.mapping import cluster_map
 from workers.enrolment import gallery_pack, snapshot_or_blank
 from workers.learning.dataset import Dataset, split
@@ -53,7 +53,7 @@ def train(photos: Path, out: Path, options: TrainOptions, settings: Settings, fo
         raise InputError(f"Cannot write beside {out}: {error.strerror}.") from None
     try:
         with cluster_map(least_tasks=_TASKS_WORTH_A_RAY) as run:
-            data = Dataset.of(list(paths), pack.location, layout, options.quality, run_folder, run)
+            data = Dataset.of(list(paths), pack.location, settings.device, layout, options.quality, run_folder, run)
         wrong = data.misfits(people)
         taught, unseen = split(people, data.usable & ~wrong, options.validation, options.seed)
     except InputError:

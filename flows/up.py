@@ -17,8 +17,8 @@ from prefect.settings import get_current_settings
 
 from flows.deployments import schedules
 from schemas.errors import FacedexError
-from schemas.results import Addresses
 from schemas.settings import Settings
+from schemas.summaries import Addresses
 from workers.cluster import runtime
 from workers.query.access import Access
 from workers.query.sockets import listening, url_of

@@ -18,3 +18,17 @@ def in_parts(items: Iterable[Task], size: int) -> Iterator[list[Task]]:
     remaining = iter(items)
     while part := list(itertools.islice(remaining, size)):
         yield part
+
+
+def in_parts_of(items: Iterable[Task], weights: Iterable[int], most: int) -> Iterator[list[Task]]:
+    """Parts that weigh no more than `most`, but for an item that does by itself."""
+    part: list[Task] = []
+    total = 0
+    for item, weight in zip(items, weights, strict=True):
+        if part and total + weight > most:
+            yield part
+            part, total = [], 0
+        part.append(item)
+        total += weight
+    if part:
+        yield part

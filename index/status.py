@@ -3,10 +3,10 @@
 import numpy as np
 
 from index.search.thresholds import threshold_for, true_match_rate
-from index.store.keys import KEY_SPACE, among
-from index.store.parquet import ints, read_file
+from index.store.keys import KEY_SPACE
+from index.store.parquet import ints, live_rows, read_file
 from index.store.view import View
-from schemas.results import Status
+from schemas.summaries import Status
 from schemas.tables import Link
 
 _MOST_LINKS = 3_000_000  # that are read to count identities
@@ -15,7 +15,6 @@ _MOST_LINKS = 3_000_000  # that are read to count identities
 def gallery_status(view: View, fpir: float) -> Status:
     snapshot, release = view.snapshot, view.snapshot.release
     threshold = threshold_for(snapshot, fpir, snapshot.faces)
-    copies = snapshot.counts.get("faces.copies", 0)
     share = min(1, _MOST_LINKS / max(1, sum(file.rows for file in snapshot.table("links"))))
     return Status(
         gallery=view.objects.uri,
@@ -27,8 +26,8 @@ def gallery_status(view: View, fpir: float) -> Status:
         photos=sum(snapshot.counted("photos").values()),
         photos_by_status=snapshot.counted("photos"),
         deleted_photos=snapshot.counts.get("deleted.photos", 0),
-        faces=snapshot.faces + copies,
-        duplicate_faces=copies,
+        faces=snapshot.faces + snapshot.copies,
+        duplicate_faces=snapshot.copies,
         identities=_identities(view, share),
         identities_estimated=share < 1,
         unindexed_faces=sum(map(len, view.searchable(view.stretches(release.covers), []))),
@@ -53,5 +52,5 @@ def _identities(view: View, share: float) -> int:
     for file in view.snapshot.table("links"):
         for rows in read_file(view.objects, file, ["kind"], (np.array([0]), np.array([last]))):
             wanted = (ints(rows, "kind") == Link.IDENTITY) & (ints(rows, "key") <= last)
-            found.append(distinct(ints(rows, "key")[wanted & ~among(ints(rows, "serial"), view.dead)]))
+            found.append(distinct(ints(rows, "key")[wanted & live_rows(rows, view.dead)]))
     return round(len(distinct(np.sort(np.concatenate(found)))) / share)

@@ -221,7 +221,7 @@ class Snapshot(Record):
 
     def counted(self, group: str) -> dict[str, int]:
         """One group of counts: `photos` by status, `failed` and `rejected` by reason, or `faces`."""
-        return group_of(self.counts, group)
+        return counts_in(self.counts, group)
 
     @property
     def faces(self) -> int:
@@ -229,8 +229,13 @@ class Snapshot(Record):
         return self.counts.get("faces.accepted", 0)
 
     @property
+    def copies(self) -> int:
+        """How many more have a vector, and another face that stands for them."""
+        return self.counts.get("faces.copies", 0)
+
+    @property
     def labelled(self) -> int:
-        """How many of those have an identity."""
+        """How many of the searched faces have an identity."""
         return self.counts.get("faces.labelled", 0)
 
 
@@ -243,7 +248,7 @@ class Lease(Record):
     reader: bool = False  # a query worker, whose claim moves along with the log
 
 
-def group_of(counts: Mapping[str, int], group: str) -> dict[str, int]:
+def counts_in(counts: Mapping[str, int], group: str) -> dict[str, int]:
     """The counts that are named `group.something`, by that something."""
     pairs = ((name.partition("."), count) for name, count in sorted(counts.items()))
     return {name: count for (head, _, name), count in pairs if head == group}

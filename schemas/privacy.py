@@ -28,6 +28,11 @@ def opt_out() -> None:
     """Apply each switch that the user has not set."""
     for name, value in OPT_OUTS.items():
         os.environ.setdefault(name, value)
+    # A company's proxy would otherwise be sent the photos and keys that are meant for a server on this machine.
+    direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
+    if direct != "*" and any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in os.environ):
+        hosts = dict.fromkeys([*filter(None, direct.split(",")), "localhost", "127.0.0.1", "::1"])
+        os.environ.update(dict.fromkeys(("no_proxy", "NO_PROXY"), ",".join(hosts)))
     if not cluster_address():
         # Despite its name, this is what keeps a local Ray on loopback on Linux.
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")

@@ -1,17 +1,20 @@
 """Typed settings: flags over FACEDEX_* variables over defaults."""
 
 import re
+from collections.abc import Mapping
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import BeforeValidator, ByteSize, Field, SecretStr, ValidationError
+from pydantic import BaseModel, BeforeValidator, ByteSize, Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from schemas.errors import UsageError
 from schemas.options import Device, Quality
 
 MAX_K = 1000
+
+_Options = TypeVar("_Options", bound=BaseModel)
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 _LONGEST = timedelta(days=36500)
@@ -76,13 +79,15 @@ class Settings(BaseSettings):
     @classmethod
     def load(cls, **flags: Any) -> Self:
         """Combine the flags that were given (not None) with the environment."""
-        try:
-            return cls(**{name: value for name, value in flags.items() if value is not None})
-        except ValidationError as error:
-            problem = error.errors()[0]
-            name = str(problem["loc"][0])
-            given = flags.get(name) is not None
-            where = f"--{name.replace('_', '-')}" if given else f"FACEDEX_{name.upper()}"
-            raise UsageError(
-                f"{where} is {problem['input']!r}. {problem['msg'].removeprefix('Value error, ')}."
-            ) from None
+        return from_flags(cls, flags)
+
+
+def from_flags(kind: type[_Options], flags: Mapping[str, Any]) -> _Options:
+    """A flag that is None was not given. A bad value is blamed on its flag, or else on its variable."""
+    try:
+        return kind(**{name: value for name, value in flags.items() if value is not None})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = str(problem["loc"][0])
+        where = f"FACEDEX_{name.upper()}" if flags.get(name) is None else f"--{name.replace('_', '-')}"
+        raise UsageError(f"{where} is {problem['input']!r}. {problem['msg'].removeprefix('Value error, ')}.") from None

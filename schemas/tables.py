@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from schemas.log import TableName
 
-_ADDRESS = [pa.field("key", pa.int64()), pa.field("serial", pa.int64())]
+ADDRESS = pa.schema([("key", pa.int64()), ("serial", pa.int64())])  # every table starts with these
 _BOX = pa.list_(pa.int32())  # x1, y1, x2, y2
 _TIME = pa.timestamp("ms", "UTC")
 
@@ -16,7 +16,7 @@ WITHHELD = ""  # as a photo's label: the person that it named was erased, so the
 
 PHOTOS = pa.schema(
     [
-        *_ADDRESS,
+        *ADDRESS,
         ("photo", pa.string()),
         ("status", pa.string()),
         ("faces", pa.int32()),
@@ -27,12 +27,13 @@ PHOTOS = pa.schema(
         ("label", pa.string()),  # what --labels last said
         ("levels", pa.list_(pa.string())),  # quality levels that give exactly these faces
         ("min_face", pa.int32()),
+        ("faces_at", pa.int64()),  # the serial of one of its faces, if that was written before this row
     ]
 )
 
 FACES = pa.schema(
     [
-        *_ADDRESS,
+        *ADDRESS,
         ("face_id", pa.string()),
         ("photo", pa.string()),
         ("identity", pa.string()),
@@ -59,19 +60,19 @@ class Link(IntEnum):
 
 
 # Leads from an identity or a content hash to a photo. A link shares the serial of the row that it describes.
-LINKS = pa.schema([*_ADDRESS, ("kind", pa.int8()), ("photo_key", pa.int64())])
+LINKS = pa.schema([*ADDRESS, ("kind", pa.int8()), ("photo_key", pa.int64())])
 
 # The key and serial of each row that has been replaced or removed, until no file holds it any more.
-DEAD = pa.schema(_ADDRESS)
+DEAD = ADDRESS
 
 # What keeps an erased face from being enrolled again. Keyed by `content`, a row stands for the face at `box` in
 # those bytes, or for all of them if it has no box. Keyed by a photo, it says that this `version` needs no look.
 MARKERS = pa.schema(
-    [*_ADDRESS, *map(PHOTOS.field, ("content", "version")), ("box", _BOX), FACES.field("detection_score")]
+    [*ADDRESS, *map(PHOTOS.field, ("content", "version")), ("box", _BOX), FACES.field("detection_score")]
 )
 
 # What `label` has renamed: keyed by the name that --labels gives.
-ALIASES = pa.schema([*_ADDRESS, ("identity", pa.string())])
+ALIASES = pa.schema([*ADDRESS, ("identity", pa.string())])
 
 SCHEMAS: dict[TableName, pa.Schema] = {
     "photos": PHOTOS,
@@ -96,6 +97,8 @@ AUDIT = pa.schema(
         ("faces", pa.list_(pa.string())),  # the ids that were matched or erased
     ]
 )
+
+MADE_WITH = b"facedex.model"  # the key, in an export's metadata, of its pack's name and fingerprint
 
 EXPORTED: dict[TableName, list[str]] = {
     "photos": ["photo", "status", "faces", "error"],

@@ -1,5 +1,7 @@
 """Galleries of plain vectors."""
 
+import io
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -8,6 +10,7 @@ from index.search.build import build_release
 from index.search.searcher import Searcher
 from index.store.importing import import_rows
 from index.store.job import Job
+from index.store.keys import keys_of
 from index.store.log import Log
 from index.store.objects import open_objects
 from index.store.parquet import list_column
@@ -15,6 +18,8 @@ from index.store.segments import Edit, write_segment
 from index.store.view import View
 from schemas.log import Recipe
 from schemas.settings import Settings
+
+NAME = "Zoë Quist"  # of a person who is erased
 
 
 def random_vectors(count, dimension=8, seed=0):
@@ -45,7 +50,7 @@ def add(objects, vectors, **options):
 
 
 def removal(job, photos):
-    edit = Edit(removed={table: job.view.of_photos(table, photos) for table in ("photos", "faces")})
+    edit = Edit(removed={table: job.view.lookup(table, keys_of(photos)) for table in ("photos", "faces")})
     return write_segment(job.objects, job.id, edit)
 
 
@@ -69,3 +74,18 @@ def searcher(objects):
 
 def live(objects, table="faces", column="photo"):
     return sorted(value for rows in view_of(objects).scan(table, [column]) for value in rows[column].to_pylist())
+
+
+def traces(files, vectors):
+    """The files that, decoded, hold NAME or any of the vectors."""
+    needles = [NAME.encode(), *(np.asarray(v, kind)[:6].tobytes() for v in vectors for kind in ("<f4", "<f2"))]
+
+    def decoded(data):
+        if not data.startswith(b"PAR1"):
+            return data
+        arrays = (chunk for column in pq.read_table(io.BytesIO(data)).columns for chunk in column.chunks)
+        return b"".join(buffer.to_pybytes() for array in arrays for buffer in array.buffers() if buffer)
+
+    return [
+        key for key, data in files.items() if any(needle in f"{key}".encode() + decoded(data) for needle in needles)
+    ]

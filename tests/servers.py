@@ -1,5 +1,6 @@
-"""Real servers on loopback, for the length of a `with` block."""
+"""Real servers on loopback, for the length of a `with` block, and reading their replies."""
 
+import ipaddress
 import logging
 import os
 import socket
@@ -107,3 +108,19 @@ def query_worker(*flags, **environment):
         httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60) as client,
     ):
         yield client, process
+
+
+def is_loopback(address):
+    address = ipaddress.ip_address(address)
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def hits_in(reply, row=0):
+    assert reply.status_code == 200, reply.text
+    return reply.json()["results"][row]["faces"][0]["hits"]
+
+
+def problem(reply):
+    error = reply.json()["error"]
+    assert (set(error), error["request_id"]) == ({"code", "message", "request_id"}, reply.headers["x-request-id"])
+    return reply.status_code, error["message"]

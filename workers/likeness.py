@@ -7,7 +7,7 @@ from PIL import Image
 
 from index.store.records import Row, at_place
 from schemas.errors import PhotoError
-from workers.query.photo_files import read_photo
+from workers.photo_files import read_photo
 from workers.vision.photo import Photo
 
 _SIDE = 24  # of the thumbnails that are compared: so coarse that compression and scaling leave them alone

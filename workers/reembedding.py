@@ -2,7 +2,6 @@
 
 import itertools
 from dataclasses import dataclass
-from functools import lru_cache
 
 import numpy as np
 import pyarrow as pa
@@ -16,11 +15,10 @@ from index.store.view import Stretch, View
 from schemas.errors import PhotoError
 from schemas.log import Model, Record, TableFile
 from schemas.options import Device
-from schemas.settings import Settings
 from schemas.tables import FACES
-from workers.query.photo_files import read_photo
+from workers.photo_files import read_photo
+from workers.pipelines import loaded_pipeline
 from workers.vision.geometry import Detections
-from workers.vision.packs import find_pack
 from workers.vision.photo import Photo
 from workers.vision.pipeline import Pipeline
 
@@ -63,7 +61,7 @@ class Reembedding:
         return list(kept(rows, (serials >= stretch.since) & ~among(serials, self.view.dead)).to_pylist())
 
     def _embed(self, faces: list[Row]) -> list[str]:
-        pipeline = _pipeline(self.model.location, self.device)
+        pipeline = loaded_pipeline(self.model.location, self.device)
         stored = self.view.lookup("photos", np.array([face["key"] for face in faces], np.int64), ["photo", "content"])
         contents = {row["photo"]: row["content"] for row in stored.to_pylist()}
         missing = []
@@ -92,8 +90,3 @@ class Reembedding:
         )
         for face, marks, vector in zip(faces, landmarks, pipeline.embedder.embed(crops), strict=True):
             face.update(landmarks=marks.ravel().tolist(), embedding=vector)
-
-
-@lru_cache(maxsize=1)
-def _pipeline(location: str, device: Device) -> Pipeline:
-    return Pipeline(find_pack(location), Settings.load().cache, device)

@@ -1,19 +1,15 @@
 """The commands that correct a gallery and keep it true."""
 
-import getpass
 import logging
-import os
-from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from flows.cli.options import DeviceFlag, Fpir, Gallery, Json, Model
 from flows.cli.output import show
-from schemas.errors import FacedexError, GalleryError, NotFoundError, StorageError, UsageError
+from schemas.errors import FacedexError, GalleryError, NotFoundError, UsageError
 
 if TYPE_CHECKING:
-    from index.store.objects import Objects
     from schemas.results import Hit, Receipt
     from schemas.settings import Settings
 
@@ -63,9 +59,11 @@ def erase(
     """Remove people from answers now, and for good. `cleanup` then purges their bytes."""
     if sum(map(bool, (identity, photo, face, like))) != 1:
         raise UsageError("Give one of --identity, --photo, --face and --like.")
+    from index.store.audit import audit_command
     from index.store.job import Job
     from index.store.labels import identity_name
     from index.store.objects import open_objects
+    from index.store.sources import spellings
     from index.upkeep import erasure
     from schemas.settings import Settings
     from workers.query.erasing import receipt_for, require_found
@@ -79,13 +77,11 @@ def erase(
             logger.info("Nothing was erased.%s", " Add --yes to erase these faces." if hits else "")
             return
         face = [hit.face_id for hit in hits]
-    paths = (
-        [photo, *(spell(os.path.expanduser(photo)) for spell in (os.path.abspath, os.path.realpath))] if photo else []
-    )
+    target = erasure.Target([identity_name(identity)] if identity else [], spellings(photo or ""), face or [])
     with Job(open_objects(settings.gallery)) as job:
-        erased = erasure.erase(job, erasure.Target([identity_name(identity)] if identity else [], paths, face or []))
+        erased = erasure.erase(job, target)
         require_found(erased, f"identity {identity!r}" if identity else f"photo {photo}" if photo else "such face")
-        audit(job.objects, "erase", (each["face_id"] for each in erased.faces))
+        audit_command(job.objects, "erase", (each["face_id"] for each in erased.faces))
         job.refresh()
         try:
             with open_searcher(job.view, settings) as searcher:
@@ -132,25 +128,10 @@ def check(gallery: Gallery = None, json: Json = False) -> None:
 
     settings = Settings.load(gallery=gallery)
     with ThreadPoolExecutor() as threads:
-        summary = check_gallery(open_objects(settings.gallery), threads.map, settings.cache)
+        summary = check_gallery(open_objects(settings.gallery), threads.map)
     show(summary, json)
     if not summary.ok:
         raise GalleryError(f"The gallery has {len(summary.problems)} problem(s).")
-
-
-def audit(objects: "Objects", command: str, faces: Iterable[str]) -> None:
-    from index.store.audit import AuditLog
-
-    log = AuditLog(objects)
-    try:
-        user = getpass.getuser()
-    except (KeyError, OSError):  # a container's user may have no name
-        user = str(os.getuid())
-    log.record(f"user:{user}", command, faces)
-    try:
-        log.flush()
-    except StorageError as error:
-        logger.warning("This is not in the audit log. %s", error)
 
 
 def _lookalikes(photo: str, settings: "Settings") -> list["Hit"]:

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, Typer
 
-from flows.cli.options import Gallery, Json, Model
+from flows.cli.options import DeviceFlag, Gallery, Json, Model
 from flows.cli.output import show
+from schemas.options import Device
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -27,13 +28,14 @@ def pairs(
     model: Model = None,
     report: Report = None,
     gallery: Gallery = None,
+    device: DeviceFlag = None,
     json: Json = False,
 ) -> None:
     """1:1 accuracy by the LFW protocol."""
     from workers.learning.pair_list import read_pairs
 
     listed, folds = read_pairs(pair_list, photos.absolute())
-    _evaluate(lambda evaluator: evaluator.pairs(listed, folds), photos, model, gallery, report, json)
+    _evaluate(lambda evaluator: evaluator.pairs(listed, folds), photos, model, gallery, device, report, json)
 
 
 @app.command()
@@ -48,12 +50,19 @@ def identify(
     model: Model = None,
     report: Report = None,
     gallery: Gallery = None,
+    device: DeviceFlag = None,
     json: Json = False,
 ) -> None:
     """Open-set 1:N accuracy among distractors."""
     crowd = None if not distractors else int(distractors) if distractors.isdecimal() else Path(distractors).absolute()
     _evaluate(
-        lambda evaluator: evaluator.identify(photos.absolute(), crowd, drop_mates), photos, model, gallery, report, json
+        lambda evaluator: evaluator.identify(photos.absolute(), crowd, drop_mates),
+        photos,
+        model,
+        gallery,
+        device,
+        report,
+        json,
     )
 
 
@@ -62,6 +71,7 @@ def _evaluate(
     photos: Path,
     model: str | None,
     gallery: str | None,
+    device: Device | None,
     report: Path | None,
     json: bool,
 ) -> None:
@@ -69,7 +79,7 @@ def _evaluate(
     from schemas.settings import Settings
     from workers.learning.report import write_report
 
-    with evaluator_for(Settings.load(model=model, gallery=gallery)) as evaluator:
+    with evaluator_for(Settings.load(model=model, gallery=gallery, device=device)) as evaluator:
         scores, findings = protocol(evaluator)
     show(scores, json)
     if report:

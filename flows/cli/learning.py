@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from flows.cli.options import DeviceFlag, Gallery, Json, Model, QualityFlag
 from flows.cli.output import show
-from schemas.errors import FacedexError, UsageError
+from schemas.errors import FacedexError
 from schemas.options import Architecture, Loss, Tune
 
 
@@ -15,18 +15,20 @@ def train(
     photos: Annotated[Path, Argument(help="A folder for each person.")],
     out: Annotated[Path, Option(metavar="DIR", help="A new folder for the pack.")],
     model: Model = None,
-    tune: Annotated[Tune, Option(help="Learn a mapping after the network, or fine-tune all of it.")] = Tune.HEAD,
+    tune: Annotated[
+        Tune | None, Option(help="Learn a mapping after the network (the default), or tune all of it.")
+    ] = None,
     arch: Annotated[Architecture | None, Option(help="Train this network from nothing instead.")] = None,
-    loss: Loss = Loss.ARCFACE,
-    scale: Annotated[float, Option(help="Of arcface and cosface.")] = 64,
+    loss: Annotated[Loss | None, Option(help="Default: arcface.")] = None,
+    scale: Annotated[float | None, Option(help="Of arcface and cosface. Default: 64.")] = None,
     margin: Annotated[float | None, Option(help="Default: the loss's paper's; 0.5 for arcface.")] = None,
     epochs: Annotated[int | None, Option(help="Default: 20 for a head, 4 for --tune all, 30 for --arch.")] = None,
-    hard_epochs: Annotated[int, Option(help="Extra epochs on the hardest faces.")] = 0,
+    hard_epochs: Annotated[int | None, Option(help="Extra epochs on the hardest faces.")] = None,
     batch: Annotated[int | None, Option(help="Default: 256 for a head, and otherwise 64.")] = None,
     rate: Annotated[float | None, Option(help="AdamW's peak learning rate.")] = None,
-    validation: Annotated[float, Option(help="The share of people that is held out.")] = 0.25,
+    validation: Annotated[float | None, Option(help="The share of people that is held out. Default: 0.25.")] = None,
     quality: QualityFlag = None,
-    seed: int = 0,
+    seed: int | None = None,
     force: Annotated[bool, Option("--force", help="Write the pack even if it is no better.")] = False,
     gallery: Gallery = None,
     device: DeviceFlag = None,
@@ -34,18 +36,12 @@ def train(
 ) -> None:
     """Adapt a pack to your own photos, or train a new one. It is kept only if it does better on unseen people."""
     given = dict(locals())
-    from pydantic import ValidationError
-
-    from schemas.settings import Settings
-    from schemas.training import TrainOptions
+    from schemas.learning import TrainOptions
+    from schemas.settings import Settings, from_flags
 
     settings = Settings.load(model=model, gallery=gallery, device=device, quality=quality)
     given["quality"] = settings.quality
-    try:
-        options = TrainOptions(**{name: given[name] for name in TrainOptions.model_fields if given[name] is not None})
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise UsageError(f"--{str(problem['loc'][0]).replace('_', '-')}: {problem['msg']}.") from None
+    options = from_flags(TrainOptions, {name: given[name] for name in TrainOptions.model_fields})
     from flows import train as training
 
     summary = training.train(photos, out, options, settings, force)

@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
-    from schemas.results import DemoSummary, SearchResults
+    from schemas.results import SearchResults
+    from schemas.summaries import DemoSummary
 
 _MOST_LISTED = 50
 
 
 def show(result: "BaseModel", as_json: bool) -> None:
-    from schemas.results import DemoSummary, SearchResults
+    from schemas.results import SearchResults
+    from schemas.summaries import DemoSummary
 
     if as_json:
         print(result.model_dump_json(ensure_ascii=True), flush=True)

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from flows.cli.curating import audit
 from flows.cli.options import DeviceFlag, Fpir, Gallery, Json, Model
 from flows.cli.output import show
 from schemas.errors import InputError, UsageError
@@ -40,11 +39,12 @@ def search(
         raise UsageError("Give either photos or --vectors FILE.npy.")
     from index.search.filters import Filter
     from index.store.labels import identity_name
+    from index.store.sources import spellings
     from schemas.results import SearchResults
     from schemas.settings import Settings
 
     settings = Settings.load(gallery=gallery, model=model, device=device, k=k, fpir=fpir, server=server)
-    only = Filter(tuple(map(identity_name, identity or ())), prefix)
+    only = Filter(tuple(map(identity_name, identity or ())), spellings(prefix))
     if server or (settings.server and not gallery):
         from workers.query.client import search_remotely
 
@@ -105,7 +105,7 @@ def export(
 def _search_here(
     settings: "Settings", photos: list[str], vectors: Path | None, only: "Filter", per_identity: bool
 ) -> list["QueryResult"]:
-    from index.store.audit import matched
+    from index.store.audit import audit_command, matched
     from index.store.vectors import read_npy
     from index.store.view import View
     from schemas.results import QueryResult
@@ -121,5 +121,5 @@ def _search_here(
             from workers.query.probes import Probes, search_photos
 
             results = search_photos(photos, Probes(view.snapshot.recipe, settings).of_files(photos), run)
-    audit(view.objects, "search", matched(face for result in results for face in result.faces))
+    audit_command(view.objects, "search", matched(face for result in results for face in result.faces))
     return results

@@ -28,8 +28,8 @@ def serve(
     json: Json = False,
 ) -> None:
     """Run the query worker: the HTTP API and the console."""
-    from schemas.results import Addresses
     from schemas.settings import Settings
+    from schemas.summaries import Addresses
     from workers.query import server
 
     settings = Settings.load(host=host, port=port, gallery=gallery, model=model, device=device)
@@ -69,7 +69,7 @@ def intake(
 ) -> None:
     """Ingest changes as they happen: from a folder, from FACEDEX_SQS_URL, and from the query worker's webhook."""
     from flows.intake.running import Intake
-    from schemas.results import Addresses
+    from schemas.summaries import Addresses
 
     with _until_stopped():
         photos, settings = _prepared(source, gallery, model, quality, labels=labels, device=device)

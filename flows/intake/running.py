@@ -10,6 +10,7 @@ from flows.ingest import ingest
 from flows.intake.sqs import relay
 from flows.intake.watching import changed_photos
 from flows.running import start
+from flows.upkeep import index_tail
 from index.store import inbox
 from index.store.log import Log
 from index.store.objects import open_objects
@@ -30,11 +31,11 @@ class Intake:
     def __init__(self, source: Source, settings: Settings) -> None:
         self._source, self._settings = source, settings
         self._objects = open_objects(settings.gallery)
-        self._stopping, self._hinted, self._relist = threading.Event(), threading.Event(), threading.Event()
+        self._stopping, self._hinted, self._relist, self._grown = (threading.Event() for _ in range(4))
 
     def run(self, announce: Callable[[], None]) -> None:
         """Until interrupted. It starts with a full listing, so what changed while it was down is caught."""
-        jobs = [self._drain, self._list, self._keep_warm]
+        jobs = [self._drain, self._list, self._index, self._keep_warm]
         if self._settings.sqs_url:
             jobs.append(self._relay)
         if self._source.is_remote:
@@ -77,7 +78,8 @@ class Intake:
         self._hinted.wait(_INBOX_SECONDS)
         self._hinted.clear()
         if not inbox.is_empty(self._objects):
-            done = start(ingest_events, self._source.objects.uri, self._objects.uri)
+            done = start(ingest_events, self._source.objects.uri, self._objects.uri, index=False)
+            self._grown.set()
             logger.info("Events: %s photo(s) processed, %s deleted", done.photos_processed, done.photos_deleted)
 
     def _list(self) -> None:
@@ -89,6 +91,12 @@ class Intake:
             self._relist.set()
             raise
         logger.info("Listing: %s photo(s) processed, %s deleted", done.photos_processed, done.photos_deleted)
+
+    def _index(self) -> None:
+        """Apart from the batches, so that no photo waits for a build."""
+        self._grown.wait()
+        self._grown.clear()
+        index_tail(self._objects, self._settings.max_tail)
 
     def _keep_warm(self) -> None:
         if not self._stopping.wait(IDLE_SECONDS / 4):

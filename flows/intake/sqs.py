@@ -6,7 +6,7 @@ from typing import Any
 
 from index.parallel import in_parts
 from index.store import inbox
-from index.store.bucket import aws_client, aws_errors
+from index.store.aws import aws_client, aws_errors
 from index.store.notifications import photos_in
 from index.store.objects import Objects
 from index.store.sources import Source

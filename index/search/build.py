@@ -12,7 +12,8 @@ from index.parallel import MapFunction
 from index.search.layout import MOST_DEAD, Filling, Layout, fresh_layout, incremental_layout, starts_afresh
 from index.search.plan import shard_size_for
 from index.search.quantizer import LEAST_SAMPLE, SAMPLE_A_LIST, Quantizer, train
-from index.search.shard import Batch, OpenShard, write_shard
+from index.search.shard import OpenShard, batches_in, live_counts
+from index.search.shard_writing import write_shard
 from index.search.tuning import tune
 from index.store import receipts
 from index.store.blobs import local_blob, scratch_for, store_blob
@@ -22,9 +23,8 @@ from index.store.sampling import sample_faces
 from index.store.segments import file_name
 from index.store.view import View
 from schemas.log import Change, Release, Shard, Training
-from schemas.results import ReindexSummary
 from schemas.settings import Settings
-from schemas.tables import HITS
+from schemas.summaries import ReindexSummary
 
 _RETUNE_GROWTH = 1.25
 
@@ -85,7 +85,7 @@ def _layout(steps: "_Steps", run: MapFunction, full: bool, shard_size: int | Non
     if full or any(shard.faces > size for shard in old.shards):
         return fresh_layout(view, size)
     if old.training and not starts_afresh(view):
-        live = list(run(steps.count_live, old.shards)) if len(view.dead) else [shard.faces for shard in old.shards]
+        live = live_counts(view, old.shards, run)
         return incremental_layout(view, old.training, size, live, most_dead)
     if not old.training and old.faces == view.snapshot.faces and not view.stretches(old.covers):
         return Layout(0, None, list(old.shards), [])
@@ -121,23 +121,14 @@ class _Steps:
 
         def make() -> Shard | None:
             quantizer = Quantizer.load(local_blob(objects, training.file, self._cache)) if training else None
-            scratch = scratch_for(objects, self.job, self._cache)
-            return write_shard(objects, self.job, self._batches(filling), quantizer, scratch)
+            carried = ((shard, shard.live(self.view.dead)) for shard in map(self._open, filling.shards))
+            new = batches_in(self.view, filling.stretches)
+            return write_shard(objects, self.job, carried, new, quantizer, scratch_for(objects, self.job, self._cache))
 
         self.view.require_lease(self.job)
         return receipts.once(
             objects, self.job, Shard, f"{receipts.BUILDS}{filling} under {training and training.file.sha256}", make
         )
-
-    def count_live(self, shard: Shard) -> int:
-        return int(self._open(shard).live(self.view.dead).sum())
-
-    def _batches(self, filling: Filling) -> Iterator[Batch]:
-        for shard in map(self._open, filling.shards):
-            for vectors, rows in shard.blocks(np.flatnonzero(shard.live(self.view.dead))):
-                yield shard.faces[rows[0] : rows[-1] + 1].take(rows - rows[0]), vectors
-        for table in self.view.searchable(filling.stretches, [*HITS.names, "embedding"]):
-            yield table.select(HITS.names), vectors_of(table, self._dimension)
 
     def _open(self, shard: Shard) -> OpenShard:
         return OpenShard(self.view.objects, shard, self._dimension, self._cache)

@@ -30,11 +30,16 @@ def as_8_bit(fast_scan: Any, quantizer: Any) -> Any:
     index = faiss.IndexIVFPQ(quantizer, fast_scan.d, fast_scan.nlist, pq.M // 2, 8, faiss.METRIC_INNER_PRODUCT)
     faiss.copy_array_to_vector(paired.ravel(), index.pq.centroids)
     index.is_trained = True
-    fast_scan.orig_invlists = index.invlists  # the next call unpacks the codes and ids into these lists
-    fast_scan.reconstruct_orig_invlists()
-    fast_scan.orig_invlists = None
+    unpack_codes(fast_scan, index.invlists)
     index.ntotal = fast_scan.ntotal
     return index
+
+
+def unpack_codes(fast_scan: Any, lists: Any) -> None:
+    """Add an index's codes and ids to these inverted lists, in the plain layout."""
+    fast_scan.orig_invlists = lists
+    fast_scan.reconstruct_orig_invlists()
+    fast_scan.orig_invlists = None
 
 
 @cache

@@ -2,7 +2,7 @@
 
 import math
 
-from schemas.results import Plan
+from schemas.summaries import Plan
 
 EXACT_BELOW = 50_000  # faces
 

@@ -16,6 +16,10 @@ class Ranking(NamedTuple):
     scores: Floats  # (queries, k)
     rows: Ints
 
+    def reaching(self, least: float) -> "Ranking":
+        short = self.scores < least
+        return Ranking(np.where(short, -np.inf, self.scores), np.where(short, -1, self.rows)) if short.any() else self
+
 
 def best(scores: Floats, rows: Ints, k: int) -> Ranking:
     """The k best of each line; entries whose row is -1 do not count."""

@@ -1,25 +1,36 @@
-"""Searching a snapshot one shard at a time, wherever a map function runs them. For upkeep, not for queries."""
+"""A searcher for upkeep: a release too large to hold is searched in parts, wherever a map function runs them."""
 
+from dataclasses import dataclass
 from functools import partial
 
-from index.parallel import MapFunction
-from index.search.filters import EVERYTHING
+from index.parallel import MapFunction, in_parts_of
+from index.search.filters import Filter
 from index.search.ranking import Neighbours
+from index.search.searcher import Searcher
 from index.search.shard_set import ShardSet
-from index.search.tail import Tail, faces_since
 from index.store.view import View
-from schemas.arrays import Floats
+from schemas.arrays import Floats, Ints
 from schemas.log import Shard
 from schemas.settings import Settings
 
-
-def scattered(view: View, run: MapFunction, queries: Floats, k: int, effort: float = 1) -> Neighbours:
-    """`effort` scales the number of lists that are scanned."""
-    parts = run(partial(_search, view, queries, k, effort), [*view.snapshot.release.shards, None])
-    return Neighbours.merged(list(parts), k)
+_HELD_BYTES = 1 << 30  # of codes, in one process
 
 
-def _search(view: View, queries: Floats, k: int, effort: float, shard: Shard | None) -> Neighbours:
-    if shard is None:
-        return Tail(faces_since(view, view.snapshot.release.covers)).search(queries, k, EVERYTHING)
-    return ShardSet(view, [shard], Settings.load().cache, effort).search(queries, k, EVERYTHING)
+def upkeep_searcher(view: View, run: MapFunction) -> Searcher:
+    shards = view.snapshot.release.shards
+    parts = list(in_parts_of(shards, [shard.memory for shard in shards], _HELD_BYTES))
+    return Searcher(view, Settings.load().cache, _Scattered(view, run, parts) if len(parts) > 1 else None)
+
+
+@dataclass(frozen=True)
+class _Scattered:
+    view: View
+    run: MapFunction
+    parts: list[list[Shard]]
+
+    def search(self, queries: Floats, k: int, only: Filter, died: Ints) -> Neighbours:
+        return Neighbours.merged(list(self.run(partial(_search, self.view, queries, k, only, died), self.parts)), k)
+
+
+def _search(view: View, queries: Floats, k: int, only: Filter, died: Ints, shards: list[Shard]) -> Neighbours:
+    return ShardSet(view, shards, Settings.load().cache).search(queries, k, only, died)

@@ -78,7 +78,7 @@ class Searcher:
             hits = [self._people(query, k, only, threshold.threshold) for query in queries]
         else:
             hits = _hits(self.nearest(queries, k, only), threshold.threshold)
-        if only.prefix:
+        if only.prefixes:
             hits = [[only.shown(hit) for hit in its_hits] for its_hits in hits]
         fields = threshold.model_dump()
         return [FaceResult(hits=its_hits, **fields) for its_hits in hits]

@@ -5,8 +5,9 @@ row's serial and float16 vector, for exact scores. `rows` is an Arrow file with 
 """
 
 import mmap
-import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,99 +15,81 @@ import faiss
 import numpy as np
 import pyarrow as pa
 
+from index.parallel import MapFunction
 from index.search import gpu
-from index.search.quantizer import Quantizer, imbalance
+from index.search.quantizer import Quantizer
 from index.search.ranking import Ranking, best, exact, merged
-from index.store.blobs import local_blob, store_blob
+from index.store.blobs import local_blob
 from index.store.keys import among
 from index.store.objects import Objects
-from index.store.parquet import ints
-from index.store.segments import file_name
+from index.store.parquet import live_rows, vectors_of
+from index.store.view import Stretch, View
 from schemas.arrays import Floats, Ints, Mask
 from schemas.errors import GalleryError
 from schemas.log import Shard
+from schemas.settings import Settings
 from schemas.tables import HITS
 
 Batch = tuple[pa.Table, Floats]  # some faces, as HITS, and their vectors
 Lists = tuple[Floats, Ints]  # from Quantizer.probe
 
-_ROWS_A_BATCH = 1 << 20  # in the Arrow file
 _BLOCK_VALUES = 1 << 22  # of vectors, turned into float32 at a time
 
 
-def write_shard(
-    objects: Objects, job: str, batches: Iterable[Batch], quantizer: Quantizer | None, scratch: Path
-) -> Shard | None:
-    """Stream faces into a shard, holding only their codes in memory. None if there are no faces."""
-    codes = quantizer.empty_codes() if quantizer else None
-    count = 0
-    scratch.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        paths = {kind: Path(folder, kind) for kind in ("rows", "vectors", "codes")}
-        with pa.ipc.new_file(str(paths["rows"]), HITS) as rows_file, paths["vectors"].open("wb") as vectors_file:
-            held: list[pa.Table] = []
-            for rows, vectors in batches:
-                if not len(rows):
-                    continue
-                records = np.empty(len(rows), _record(vectors.shape[1]))
-                records["serial"] = ints(rows, "serial")
-                records["vector"] = _half(vectors.shape[1]).compute_codes(vectors)
-                vectors_file.write(records.data)
-                if quantizer:
-                    _add(codes, quantizer, vectors, count)
-                count += len(rows)
-                held.append(rows)
-                if sum(map(len, held)) >= _ROWS_A_BATCH:
-                    rows_file.write_table(pa.concat_tables(held).combine_chunks())
-                    held = []
-            rows_file.write_table(pa.concat_tables([HITS.empty_table(), *held]).combine_chunks())
-        if not count:
-            return None
-        spread = 1.0
-        if codes is not None:
-            spread = imbalance(np.array([codes.get_list_size(number) for number in range(codes.nlist)]))
-            fast_scan = faiss.IndexIVFPQFastScan(codes)
-            fast_scan.quantizer.reset()  # the centroids are stored once, in the training
-            faiss.write_index(fast_scan, str(paths["codes"]))
-        blobs = {kind: store_blob(objects, file_name(job, kind), path) for kind, path in paths.items() if path.exists()}
-    return Shard(faces=count, imbalance=spread, **blobs)
+def batches_in(view: View, stretches: Iterable[Stretch]) -> Iterator[Batch]:
+    for rows in view.searchable(stretches, [*HITS.names, "embedding"]):
+        yield rows.select(HITS.names), vectors_of(rows, view.snapshot.recipe.dimension)
+
+
+def shard_faces(objects: Objects, shard: Shard, cache: Path) -> pa.Table:
+    with _reading(objects):
+        return pa.ipc.open_file(pa.memory_map(str(local_blob(objects, shard.rows, cache)))).read_all()
+
+
+def live_counts(view: View, shards: Sequence[Shard], run: MapFunction) -> list[int]:
+    return list(run(partial(_count_live, view), shards)) if len(view.dead) else [shard.faces for shard in shards]
+
+
+def _count_live(view: View, shard: Shard) -> int:
+    return int(live_rows(shard_faces(view.objects, shard, Settings.load().cache), view.dead).sum())
 
 
 class OpenShard:
-    """A shard mapped into memory. It is safe to search from several threads."""
+    """A shard with its codes in memory, and its other files mapped. It is safe to search from several threads."""
 
     def __init__(self, objects: Objects, shard: Shard, dimension: int, cache: Path) -> None:
         self.size = shard.faces
-        self._half = _half(dimension)
+        self._half = half_codec(dimension)
         with local_blob(objects, shard.vectors, cache).open("rb") as file:
             self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        self._records = np.frombuffer(self._map, _record(dimension))
+        self._records = np.frombuffer(self._map, record_type(dimension))
         self._on_gpu: Any = None
         self._decoded: tuple[Ints | None, list[tuple[Floats, Ints]]] = None, []
-        try:
-            rows = pa.memory_map(str(local_blob(objects, shard.rows, cache)))
-            self.faces: pa.Table = pa.ipc.open_file(rows).read_all()
-            self.codes: Any = shard.codes and faiss.read_index(
-                str(local_blob(objects, shard.codes, cache)), faiss.IO_FLAG_MMAP_IFC
-            )
-        except (RuntimeError, pa.ArrowInvalid):
-            raise GalleryError(f"An index file of {objects.uri} is damaged. Run `facedex reindex --full`.") from None
+        self.faces = shard_faces(objects, shard, cache)
+        with _reading(objects):  # FAISS cannot map fast-scan codes
+            self.codes: Any = shard.codes and faiss.read_index(str(local_blob(objects, shard.codes, cache)))
 
     def move_to_gpu(self, quantizer: Quantizer) -> None:
         with gpu.lock:
             self._on_gpu = gpu.cloned(gpu.as_8_bit(self.codes, quantizer.flat_index()))
 
     def live(self, dead: Ints) -> Mask:
-        return ~among(ints(self.faces, "serial"), dead)
+        return live_rows(self.faces, dead)
 
     def vectors(self, rows: Ints) -> Floats:
         vectors: Floats = self._half.decode(self._records["vector"][rows])
         return vectors
 
     def blocks(self, rows: Ints) -> Iterator[tuple[Floats, Ints]]:
+        return ((self.vectors(part), part) for part in self._passing(rows))
+
+    def records(self, rows: Ints) -> Iterator[tuple[np.ndarray, Ints]]:
+        return ((self._records[part], part) for part in self._passing(rows))
+
+    def _passing(self, rows: Ints) -> Iterator[Ints]:
         step = _BLOCK_VALUES // self._half.d
         for at in range(0, len(rows), step):
-            yield self.vectors(rows[at : at + step]), rows[at : at + step]
+            yield rows[at : at + step]
             if len(rows) > 16 * step:  # or a pass over the file would count against this process's memory
                 self._map.madvise(mmap.MADV_DONTNEED)
 
@@ -135,9 +118,11 @@ class OpenShard:
         return rows if allowed is None else np.where(allowed[rows], rows, -1)
 
     def search_exactly(self, queries: Floats, k: int, dead: Ints, allowed: Mask | None = None) -> Ranking:
-        if self.codes is not None or allowed is not None:
-            wanted = self.live(dead) if allowed is None else self.live(dead) & allowed
-            return exact(queries, self.blocks(np.flatnonzero(wanted)), k)
+        if allowed is not None:
+            rows = self.without(np.flatnonzero(allowed), dead, None)
+            return exact(queries, self.blocks(rows[rows >= 0]), k)
+        if self.codes is not None:
+            return exact(queries, self.blocks(np.flatnonzero(self.live(dead))), k)
         decoded_for, blocks = self._decoded
         if decoded_for is not dead:
             blocks = list(self.blocks(np.flatnonzero(self.live(dead))))
@@ -159,21 +144,18 @@ def scan(index: Any, projected: Floats, lists: Lists, count: int, lists_a_call: 
     return parts[0] if len(parts) == 1 else merged(parts, [0] * len(parts), count)
 
 
-def _add(codes: Any, quantizer: Quantizer, vectors: Floats, first_row: int) -> None:
-    projected = quantizer.project(vectors)
-    lists = quantizer.assign(projected)
-    again, further = quantizer.further_lists(projected, lists)
-    rows, lists = np.concatenate([np.arange(len(vectors)), again]), np.concatenate([lists, further])
-    encoded = codes.pq.compute_codes(projected[rows] - quantizer.centroids[lists])
-    # A stand-alone code starts with its list's number, low byte first.
-    numbers = lists.astype("<i8").view(np.uint8).reshape(-1, 8)[:, : codes.coarse_code_size()]
-    codes.add_sa_codes(np.hstack([numbers, encoded]), first_row + rows)
+@contextmanager
+def _reading(objects: Objects) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, pa.ArrowInvalid):
+        raise GalleryError(f"An index file of {objects.uri} is damaged. Run `facedex reindex --full`.") from None
 
 
-def _record(dimension: int) -> np.dtype[np.void]:
+def record_type(dimension: int) -> np.dtype[np.void]:
     return np.dtype([("serial", "<i8"), ("vector", np.uint8, 2 * dimension)])
 
 
-def _half(dimension: int) -> Any:
+def half_codec(dimension: int) -> Any:
     """Converts between float32 and float16 several times faster than NumPy does."""
     return faiss.ScalarQuantizer(dimension, faiss.ScalarQuantizer.QT_fp16)

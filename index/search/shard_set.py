@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
 import faiss
@@ -22,23 +22,22 @@ from schemas.log import Shard
 _EXACT_ROWS = 20_000  # a filter that leaves no more than this of a shard is cheaper to search exactly
 _MOST_CANDIDATES = 1 << 15
 _HELD_VALUES = 1 << 23  # list scores or candidates, over the queries that are searched together
-_LEAST_PROBES = 16
 _WORTH_A_CORE = 256  # queries
+_PARALLEL_LOADS = 4
 
 NO_SERIALS: Ints = np.empty(0, np.int64)
 
 
 class ShardSet:
-    def __init__(self, view: View, shards: Sequence[Shard], cache: Path, effort: float = 1) -> None:
-        """`effort` scales the number of lists that are scanned, and less so that of candidates."""
+    def __init__(self, view: View, shards: Sequence[Shard], cache: Path) -> None:
         release = view.snapshot.release
         self._dead_at_first = view.dead
         self._last_dead = 0, view.dead
-        probes, candidates = (release.tuning.probes, release.tuning.candidates) if release.tuning else (0, 0)
-        self._candidates = round(effort**0.5 * candidates)
-        self._probes = max(min(probes, _LEAST_PROBES), round(effort * probes))
+        self._tuning = release.tuning
         self._quantizer = release.training and Quantizer.load(local_blob(view.objects, release.training.file, cache))
-        self._shards = [OpenShard(view.objects, shard, view.snapshot.recipe.dimension, cache) for shard in shards]
+        with ThreadPoolExecutor(_PARALLEL_LOADS) as threads:
+            opening = partial(OpenShard, view.objects, dimension=view.snapshot.recipe.dimension, cache=cache)
+            self._shards = list(threads.map(opening, shards))
         if self._quantizer and gpu.available():
             for shard in self._shards:
                 shard.move_to_gpu(self._quantizer)
@@ -67,16 +66,17 @@ class ShardSet:
 
     def _ranked(self, queries: Floats, k: int, only: Filter, dead: Ints) -> Ranking:
         pairs = list(zip(self._shards, self._masks(only), strict=True))
-        if only.exhaustive or not self._quantizer:
+        if only.exhaustive or not (self._quantizer and self._tuning):
             rankings = [shard.search_exactly(queries, k, dead, allowed) for shard, allowed in pairs]
         else:
             projected = self._quantizer.project(queries)
-            lists = self._quantizer.probe(projected, self._probes)
-            count = max(self._candidates, 2 * k)
+            probes = int(min(self._tuning.probes, only.most_lists))
+            lists = self._quantizer.probe(projected, probes)
+            count = max(round(self._tuning.candidates * (probes / self._tuning.probes) ** 0.5), 2 * k)
             rankings = [
                 self._in_shard(shard, allowed, dead, queries, projected, lists, count, k) for shard, allowed in pairs
             ]
-        return merged(rankings, self._firsts, k)
+        return merged(rankings, self._firsts, k).reaching(only.least_score)
 
     def _in_shard(
         self,

@@ -8,9 +8,8 @@ import pyarrow as pa
 
 from index.search.filters import Filter
 from index.search.ranking import Neighbours, exact
-from index.search.shard import Batch
-from index.store.keys import among
-from index.store.parquet import ints, vectors_of
+from index.search.shard import Batch, batches_in
+from index.store.parquet import live_rows
 from index.store.view import View
 from schemas.arrays import Floats, Ints, Mask
 from schemas.tables import HITS
@@ -35,20 +34,19 @@ class Tail:
 
     def after(self, new: Sequence[Batch], died: Ints) -> Self:
         blocks = [*self._blocks, *new]
-        return type(self)(_only(block, ~among(ints(block[0], "serial"), died)) for block in blocks)
+        return type(self)(_only(block, live_rows(block[0], died)) for block in blocks)
 
     def search(self, queries: Floats, k: int, only: Filter) -> Neighbours:
         parts = []
         for block in self._blocks or [(HITS.empty_table(), queries[:0])]:
             faces, vectors = _only(block, only.mask(block[0]))
             ranking = exact(queries, [(vectors, np.arange(len(faces)))], k)
-            parts.append(Neighbours.among(ranking, faces.to_batches()))
+            parts.append(Neighbours.among(ranking.reaching(only.least_score), faces.to_batches()))
         return Neighbours.merged(parts, k)
 
 
 def faces_since(view: View, serial: int) -> list[Batch]:
-    parts = view.searchable(view.stretches(serial), [*HITS.names, "embedding"])
-    return [(rows.select(HITS.names), vectors_of(rows, view.snapshot.recipe.dimension)) for rows in parts]
+    return list(batches_in(view, view.stretches(serial)))
 
 
 def _only(block: Batch, mask: Mask | None) -> Batch:

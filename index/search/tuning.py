@@ -96,9 +96,8 @@ def _second_photos(view: View) -> tuple[Floats, Floats]:
     edges = np.linspace(0, 1, _PROBES + 1) ** 2.5
     likeness = np.clip([[_SECOND_PHOTO.inv_cdf(share)] for share in (edges[:-1] + edges[1:]) / 2], 0.1, 1)
     probes = mean + likeness * mates + np.sqrt(1 - likeness**2) * noise
-    return (probes / np.linalg.norm(probes, axis=1, keepdims=True)).astype(np.float32), np.diff(edges).astype(
-        np.float32
-    )
+    probes /= np.linalg.norm(probes, axis=1, keepdims=True)
+    return probes.astype(np.float32), np.diff(edges).astype(np.float32)
 
 
 def _covering(ranks: Ints, weights: Floats, misses: float) -> int:

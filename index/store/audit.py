@@ -1,5 +1,8 @@
 """The audit log: who searched or erased, when, and which face ids that touched. It names no person or photo."""
 
+import getpass
+import logging
+import os
 import threading
 import uuid
 from collections import defaultdict
@@ -12,14 +15,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from index.parallel import in_parts
 from index.store.objects import Objects
-from schemas.errors import GalleryError, MissingObjectError
+from schemas.errors import GalleryError, MissingObjectError, StorageError
 from schemas.results import FaceResult
 from schemas.tables import AUDIT
 
 PREFIX = "audit/"
 _FULL_FILE = 16 << 20
 _MERGED_AT_ONCE = 5000
+
+logger = logging.getLogger(__name__)
 
 
 class AuditLog:
@@ -48,6 +54,20 @@ class AuditLog:
                     del self._rows[: len(rows)]
 
 
+def audit_command(objects: Objects, command: str, faces: Iterable[str]) -> None:
+    """Record it under the user's name. A gallery that the user may only read still answers."""
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        user = str(os.getuid())
+    log = AuditLog(objects)
+    log.record(f"user:{user}", command, faces)
+    try:
+        log.flush()
+    except StorageError as error:
+        logger.warning("This is not in the audit log. %s", error)
+
+
 def matched(results: Iterable[FaceResult]) -> list[str]:
     return list({hit.face_id: None for result in results for hit in result.hits if hit.match})
 
@@ -68,7 +88,7 @@ def merge_audit(objects: Objects) -> int:
             days[entry.key.rpartition("/")[0]].append(entry.key)
     merged = 0
     for day, keys in days.items():
-        for part in (keys[at : at + _MERGED_AT_ONCE] for at in range(0, len(keys) - 1, _MERGED_AT_ONCE)):
+        for part in in_parts(keys, _MERGED_AT_ONCE) if len(keys) > 1 else ():
             with suppress(MissingObjectError):  # another cleanup has merged them
                 rows = pa.concat_tables(_read(objects, key) for key in part).sort_by("time")
                 # A merge that was killed leaves its rows in two files.

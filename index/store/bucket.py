@@ -1,64 +1,24 @@
-"""Objects under an S3 prefix. Credentials, region and endpoint come from the usual AWS_* settings."""
+"""Objects under an S3 prefix."""
 
 import io
-import os
-import threading
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import boto3
 import pyarrow as pa
-from boto3.exceptions import Boto3Error
 from botocore import exceptions as boto
-from botocore.config import Config
 
+from index.store.aws import aws_client, aws_errors
 from index.store.bucket_listing import list_objects
 from index.store.objects import Entry
-from schemas.errors import (
-    ArchivedError,
-    CredentialsError,
-    DeniedError,
-    FacedexError,
-    GalleryError,
-    MissingObjectError,
-    StorageError,
-    UsageError,
-)
+from schemas.errors import GalleryError, MissingObjectError, UsageError
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
 _FETCHED_WHOLE = 2 << 20  # bytes; below this, one request beats several ranges
-_CREDENTIAL_CODES = {
-    "AuthorizationHeaderMalformed",
-    "ExpiredToken",
-    "InvalidAccessKeyId",
-    "InvalidToken",
-    "RequestTimeTooSkewed",
-    "SignatureDoesNotMatch",
-    "TokenRefreshRequired",
-}
-_CREDENTIAL_ERRORS = (
-    boto.NoCredentialsError,
-    boto.PartialCredentialsError,
-    boto.CredentialRetrievalError,
-    boto.ProfileNotFound,
-    boto.SSOError,
-    boto.TokenRetrievalError,
-)
-_ERRORS_BY_CODE: dict[str, type[StorageError]] = {
-    "NoSuchKey": MissingObjectError,
-    "404": MissingObjectError,
-    "AccessDenied": DeniedError,
-    "403": DeniedError,
-    "InvalidObjectState": ArchivedError,
-}
-
-_making_client = threading.Lock()
 
 
 class Bucket:
@@ -180,50 +140,6 @@ class Bucket:
         """The key within the bucket, with boto3's errors turned into ours."""
         with aws_errors(f"Cannot {action} {self.uri}/{key}"):
             yield self.prefix + key
-
-
-@contextmanager
-def aws_errors(attempt: str) -> Iterator[None]:
-    try:
-        yield
-    except (boto.ClientError, boto.BotoCoreError, Boto3Error) as error:
-        raise _translated(error, attempt) from None
-
-
-def aws_client(service: str) -> Any:
-    with _making_client:
-        return _client_for(service, tuple(item for item in os.environ.items() if item[0].startswith("AWS_")))
-
-
-@lru_cache(maxsize=2)
-def _client_for(service: str, environment: tuple[tuple[str, str], ...]) -> Any:
-    """One client, and so one connection pool, for as long as the AWS settings stay the same."""
-    config = Config(
-        retries={"mode": "standard", "total_max_attempts": 5},
-        connect_timeout=10,
-        max_pool_connections=48,
-        request_checksum_calculation="when_required",
-    )
-    client = boto3.Session().client(service, config=config)  # type: ignore[call-overload]
-    client.meta.events.register("before-send.s3.PutObject", _send_at_once)
-    return client
-
-
-def _send_at_once(request: Any, **_: object) -> None:
-    """Asking first whether a small body is welcome would double the round trips of every commit."""
-    if int(request.headers.get("Content-Length", _FETCHED_WHOLE)) < _FETCHED_WHOLE:
-        request.headers.pop("Expect", None)
-
-
-def _translated(error: Exception, attempt: str) -> FacedexError:
-    code = error.response["Error"].get("Code", "") if isinstance(error, boto.ClientError) else ""
-    cause = " ".join(str(error).split()).rstrip(".")
-    if code in _CREDENTIAL_CODES or isinstance(error, _CREDENTIAL_ERRORS):
-        return CredentialsError(
-            f"{attempt}: {cause}.\nCheck AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE. "
-            "For an EC2 instance role, set AWS_EC2_METADATA_DISABLED=false."
-        )
-    return _ERRORS_BY_CODE.get(code, StorageError)(f"{attempt}: {cause}.")
 
 
 class _RangeReader(io.RawIOBase):

@@ -32,8 +32,9 @@ class Draft:
         unread = [key for key in keys if key not in self._records]
         self._records.update((key, []) for key in unread)
         for photos, faces in PAIRS if unread else ():
-            found = {row["photo"]: PhotoRecord(row) for row in self._read(photos, unread)}
-            for face in self._read(faces, [record.row["key"] for record in found.values() if record.row["faces"]]):
+            rows = self.view.lookup(photos, np.array(unread))
+            found = {row["photo"]: PhotoRecord(row) for row in self._held(photos, rows)}
+            for face in self._held(faces, self.view.faces_of(rows, faces)) if found else ():
                 found[face["photo"]].faces.append(face)
             for record in found.values():
                 self._records[record.row["key"]].append(record)
@@ -81,7 +82,7 @@ class Draft:
         held, keys = self._notes[table], list(keys)
         unread = [key for key in keys if key not in held]
         held.update((key, []) for key in unread)
-        for row in self._read(table, unread):
+        for row in self._held(table, self.view.lookup(table, np.array(unread))) if unread else ():
             held[row["key"]].append(row)
         return {key: held[key] for key in keys}
 
@@ -98,24 +99,21 @@ class Draft:
         copies.settle(face for record in self._all() if not record.deleted for face in record.faces)
         added: dict[TableName, list[Row]] = defaultdict(list)
         unchanged: set[int] = set()
-
-        def sort(table: TableName, row: Row, as_it_was: bool = True) -> bool:
-            if as_it_was := as_it_was and self._is_stored(table, row):
-                unchanged.add(row["serial"])
-            else:
-                added[table].append(row)
-            return as_it_was
-
         for record in self._all():
             photos, faces = PAIRS[record.deleted]
+            staying, new = self._sorted(faces, record.faces)
             record.row["faces"] = len(record.faces)
             # A photo's row is written along with any of its faces, which keeps the links to its label whole.
-            sort(photos, record.row, all([sort(faces, face) for face in record.faces]))  # noqa: C419
+            if new or not self._is_stored(photos, record.row):
+                added[photos].append({**record.row, "faces_at": min(staying, default=None)})
+            else:
+                unchanged.add(record.row["serial"])
+            unchanged.update(staying)
+            added[faces] += new
         for table, held in self._notes.items():
-            for key, rows in held.items():
-                for row in rows:
-                    row["key"] = key
-                    sort(table, row)
+            staying, new = self._sorted(table, [{**row, "key": key} for key, rows in held.items() for row in rows])
+            unchanged.update(staying)
+            added[table] += new
         removed: dict[TableName, list[Row]] = defaultdict(list)
         for serial, (table, row) in self._stored.items():
             if serial not in unchanged:
@@ -125,12 +123,15 @@ class Draft:
     def _all(self) -> Iterator[PhotoRecord]:
         return (record for records in self._records.values() for record in records)
 
-    def _read(self, table: TableName, keys: list[int]) -> list[Row]:
-        if not keys or not self.view.snapshot.table(table):
-            return []
-        rows = rows_of(self.view.lookup(table, np.array(keys, np.int64)), self.view.snapshot.recipe.dimension)
+    def _held(self, table: TableName, stored: pa.Table) -> list[Row]:
+        rows = rows_of(stored, self.view.snapshot.recipe.dimension) if len(stored) else []
         self._stored.update((row["serial"], (table, dict(row))) for row in rows)
         return rows
+
+    def _sorted(self, table: TableName, rows: list[Row]) -> tuple[list[int], list[Row]]:
+        """The serials of the rows that are as they were read, and the other rows."""
+        new = [row for row in rows if not self._is_stored(table, row)]
+        return [row["serial"] for row in rows if self._is_stored(table, row)], new
 
     def _is_stored(self, table: TableName, row: Row) -> bool:
         stored_in, stored = self._stored.get(row.get("serial", -1), (None, {}))
@@ -140,4 +141,4 @@ class Draft:
 
 
 def _tables(rows: dict[TableName, list[Row]]) -> dict[TableName, pa.Table]:
-    return {table: pa.Table.from_pylist(each, SCHEMAS[table]) for table, each in rows.items()}
+    return {table: pa.Table.from_pylist(each, SCHEMAS[table]) for table, each in rows.items() if each}

@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 from index.store.view import View
 from schemas.errors import InputError
 from schemas.log import TableName
-from schemas.results import ExportSummary
-from schemas.tables import EXPORTED, SCHEMAS
+from schemas.summaries import ExportSummary
+from schemas.tables import EXPORTED, MADE_WITH, SCHEMAS
 
 
 def export_table(view: View, table: TableName, path: Path) -> ExportSummary:
@@ -21,9 +21,12 @@ def export_table(view: View, table: TableName, path: Path) -> ExportSummary:
         raise InputError(f"The export is a Parquet file, so name it {path.with_suffix('.parquet').name}.")
     columns = EXPORTED[table]
     schema = pa.schema(map(SCHEMAS[table].field, columns))
+    if model := view.snapshot.recipe.model:
+        schema = schema.with_metadata({MADE_WITH: f"{model.name} {model.fingerprint}"})
     draft = path.with_name(f".{uuid.uuid4().hex}.draft")
     count = 0
     try:
+        draft.touch(mode=0o600)  # faces are personal data
         with pq.ParquetWriter(draft, schema, use_dictionary=["identity", "rejected", "status"]) as writer:
             for rows in filter(len, view.scan(table, columns)):
                 writer.write_table(rows.select(columns))

@@ -2,7 +2,8 @@
 
 import uuid
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import compress
 from typing import Self, TypeVar
 
 import numpy as np
@@ -65,21 +66,9 @@ class Job:
 
     def commit(self, segments: Sequence[Segment]) -> list[bool]:
         """Commit the segments that rest on nothing that has changed since `view`; say which those were."""
-        landed: list[bool] = []
-        killed: set[int] = set()
-
-        def prepare(head: Snapshot) -> Change | None:
-            landed.clear()
-            killed.clear()
-            for segment in segments:
-                # A job's own batches have different photos, but can meet in a face that stands for copies.
-                own = self._killed.isdisjoint(segment.killed) and killed.isdisjoint(segment.killed)
-                landed.append(own and not among(segment.keys, self._touched()).any())
-                killed.update(segment.killed if landed[-1] else ())
-            return _combined([s for s, clear in zip(segments, landed, strict=True) if clear], head.next_serial)
-
-        self.publish(prepare)
-        self._killed |= killed
+        self.publish(lambda head: _combined(compress(segments, self._still_hold(segments)), head.next_serial))
+        landed = self._still_hold(segments)
+        self._killed.update(serial for segment in compress(segments, landed) for serial in segment.killed)
         return landed
 
     def apply(self, plan: Callable[[View], tuple[Edit, Outcome]]) -> Outcome:
@@ -112,6 +101,15 @@ class Job:
                 self._foreign_files += [file for file in commit.change.added if file.table != "links"]
             self.head = self.head.after(commit.change)
 
+    def _still_hold(self, segments: Sequence[Segment]) -> list[bool]:
+        holds, killed = [], set[int]()
+        for segment in segments:
+            # A job's own batches have different photos, but can meet in a face that stands for copies.
+            apart = self._killed.isdisjoint(segment.killed) and killed.isdisjoint(segment.killed)
+            holds.append(apart and not among(segment.keys, self._touched()).any())
+            killed.update(segment.killed if holds[-1] else ())
+        return holds
+
     def _touched(self) -> Ints:
         if self._foreign_files:
             parts = (rows for file in self._foreign_files for rows in read_file(self.objects, file, []))
@@ -120,16 +118,16 @@ class Job:
         return self._foreign_keys
 
 
-def _combined(segments: Sequence[Segment], first_serial: int) -> Change | None:
+def _combined(segments: Iterable[Segment], first_serial: int) -> Change | None:
     added: list[TableFile] = []
     counts: Counter[str] = Counter()
-    base = first_serial
+    base, erases = first_serial, False
     for segment in segments:
         # Dead rows name serials that were given out earlier, so they take no base.
         added += [file if file.table == "dead" else file.model_copy(update={"base": base}) for file in segment.files]
         counts.update(segment.counts)
         base += segment.serials
-    erases = any(segment.erases for segment in segments)
+        erases |= segment.erases
     return (
         Change(added=tuple(added), serials=base - first_serial, counts=dict(counts), erases=erases) if added else None
     )

@@ -1,11 +1,14 @@
 """Writing and reading one table file."""
 
 import hashlib
+import threading
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from cachetools import LRUCache, cached
 
 from index.store.keys import BUCKET_SHIFT, among
 from index.store.objects import Objects
@@ -18,6 +21,7 @@ from schemas.tables import SCHEMAS, table_of
 _GROUP_ROWS: dict[TableName, int] = {"faces": 1024, "deleted_faces": 1024, "dead": 16384}
 _USUAL_GROUP_ROWS = 4096
 _READ_BYTES = 32 << 20  # of the file, at a time
+_CACHED_GROUPS = 16_384  # whose footers are kept, at a few kB each
 
 
 def write_file(objects: Objects, name: str, table: TableName, rows: pa.Table) -> TableFile:
@@ -69,12 +73,14 @@ def read_file(
     schema = pa.schema(map(SCHEMAS[file.table].field, names))
     try:
         with objects.open(file.name, file.size) as source:
-            reader = pq.ParquetFile(source, pre_buffer=True, page_checksum_verification=True)
+            footer = _footer(file, source) if spans else None
+            reader = pq.ParquetFile(
+                source, metadata=footer and footer.metadata, pre_buffer=True, page_checksum_verification=True
+            )
             groups = list(range(reader.num_row_groups))
             step = max(1, _READ_BYTES * len(groups) // file.size)
-            if spans:
-                stats = [reader.metadata.row_group(group).column(0).statistics for group in groups]
-                groups = [group for group in groups if _reaches(spans, stats[group].min, stats[group].max)]
+            if spans and footer:
+                groups = np.flatnonzero(_reaches(spans, footer.lowest, footer.highest)).tolist()
             if keys is not None and len(names) > 3:  # most groups have none of the keys, which this finds out cheaply
                 groups = [g for g in groups if among(ints(reader.read_row_group(g, ["key"]), "key"), keys).any()]
             group_rows = reader.metadata.row_group(0).num_rows
@@ -98,6 +104,10 @@ def read_file(
 def kept(rows: pa.Table, mask: Mask) -> pa.Table:
     """`rows.filter(mask)`, with no copy when every row stays."""
     return rows if mask.all() else rows.filter(mask)
+
+
+def live_rows(rows: pa.Table, dead: Ints) -> Mask:
+    return ~among(ints(rows, "serial"), dead)
 
 
 def nulls(rows: pa.Table, column: str) -> Mask:
@@ -132,11 +142,24 @@ def list_column(matrix: np.ndarray) -> pa.Array:
     return pa.ListArray.from_arrays(offsets, matrix.ravel())
 
 
+class _Footer(NamedTuple):
+    metadata: pq.FileMetaData
+    lowest: Ints  # key of each row group
+    highest: Ints
+
+
+@cached(LRUCache(_CACHED_GROUPS, lambda footer: len(footer.lowest)), lambda file, _: file.sha256, threading.Lock())
+def _footer(file: TableFile, source: pa.NativeFile) -> _Footer:
+    """Reading a large file's footer takes ten times as long as reading the row group that it leads to."""
+    metadata = pq.read_metadata(source)
+    stats = [metadata.row_group(group).column(0).statistics for group in range(metadata.num_row_groups)]
+    return _Footer(metadata, np.array([each.min for each in stats]), np.array([each.max for each in stats]))
+
+
 def _last_key(bucket: int) -> int:
     return ((bucket + 1) << BUCKET_SHIFT) - 1
 
 
-def _reaches(spans: tuple[Ints, Ints], low: int, high: int) -> bool:
+def _reaches(spans: tuple[Ints, Ints], low: int | Ints, high: int | Ints) -> Mask:
     firsts, lasts = spans
-    index = np.searchsorted(lasts, low)
-    return bool(index < len(firsts) and firsts[index] <= high)
+    return np.less(np.searchsorted(lasts, low), np.searchsorted(firsts, high, "right"))

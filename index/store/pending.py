@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 
 from index.parallel import in_parts
 from index.store.aliases import renamer
-from index.store.keys import key_of
+from index.store.keys import key_of, keys_of
 from index.store.labels import Labels
 from index.store.sources import Source
 from index.store.view import View
@@ -112,11 +112,7 @@ class Pending:
         """What is pending of the part of the listing that has come in, while the listing goes on."""
         self._load("known", _KNOWN, self._known("photos"))
         self._load("deleted", _KNOWN, self._known("deleted_photos"))
-        self._load(
-            "erased",
-            _ERASED,
-            (rows.select(_ERASED.names).drop_null() for rows in self._view.scan("markers", ["version"])),
-        )
+        self._load("erased", _ERASED, (rows.drop_null() for rows in self._read("markers", _ERASED)))
         recipe = self._view.snapshot.recipe
         fixed = {
             "passing": list(map(str, PASSING_FAILURES)),
@@ -165,6 +161,9 @@ class Pending:
             self._parts += 1
 
     def _known(self, table: TableName) -> Iterator[pa.Table]:
-        view, only = self._view, self._only
-        for rows in view.scan(table, _KNOWN.names) if only is None else [view.of_photos(table, only)]:
-            yield rows.select(_KNOWN.names).filter(pc.starts_with(rows["photo"], self._source.prefix))
+        return (rows.filter(pc.starts_with(rows["photo"], self._source.prefix)) for rows in self._read(table, _KNOWN))
+
+    def _read(self, table: TableName, schema: pa.Schema) -> Iterator[pa.Table]:
+        view, only, columns = self._view, self._only, schema.names
+        parts = view.scan(table, columns) if only is None else [view.lookup(table, keys_of(only), columns)]
+        return (rows.select(columns) for rows in parts)

@@ -132,6 +132,15 @@ class Source:
         return _SKIPPED.get(os.path.splitext(key)[1].lower())
 
 
+def spellings(typed: str) -> tuple[str, ...]:
+    """How a gallery may hold a path, or the start of one: an import keeps it as it is, and an ingest resolves it."""
+    if not typed or "://" in typed:
+        return (typed,) if typed else ()
+    path = os.path.expanduser(typed)
+    full = (os.path.abspath(path), os.path.realpath(path))
+    return tuple(dict.fromkeys([typed, *(os.path.join(each, "") if typed.endswith("/") else each for each in full)]))
+
+
 def _is_hidden(name: str) -> bool:
     return name.startswith(".") or name.lower() in _SYSTEM_FOLDERS
 

@@ -12,8 +12,9 @@ import pyarrow.parquet as pq
 from index.store.labels import identity_name
 from index.store.parquet import list_column
 from index.store.vectors import MAX_DIMENSION, unit_vectors
-from schemas.errors import InputError
-from schemas.tables import EXPORTED, FACES
+from schemas.errors import InputError, ModelError
+from schemas.log import Model
+from schemas.tables import EXPORTED, FACES, MADE_WITH
 
 _VALUES_AT_ONCE = 1 << 24
 _ROWS_AT_ONCE = 100_000
@@ -49,6 +50,15 @@ class VectorFile:
 
     def __len__(self) -> int:
         return int(self._file.metadata.num_rows)
+
+    def require_model(self, model: Model | None) -> None:
+        """Only an export says which model made it."""
+        name, _, fingerprint = (self._file.schema_arrow.metadata or {}).get(MADE_WITH, b"").decode().rpartition(" ")
+        if model and fingerprint not in ("", model.fingerprint):
+            raise ModelError(
+                f"{self.path} was made with the model {name}, and {model.name} has other weights.\n"
+                "Their vectors cannot be compared: import it into a new gallery, or ingest its photos."
+            )
 
     def parts(self, dimension: int) -> Iterator[pa.Table]:
         """The rows, with the face table's types and unit vectors. Raises at the first that cannot be used."""

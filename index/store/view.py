@@ -14,7 +14,7 @@ from index.store.keys import among, keys_of
 from index.store.leases import lease_key
 from index.store.log import Log
 from index.store.objects import Objects, open_objects
-from index.store.parquet import ints, kept, nulls, read_file, serials_in
+from index.store.parquet import ints, kept, live_rows, nulls, read_file, serials_in
 from schemas.arrays import Ints
 from schemas.errors import ClusterError, MissingObjectError
 from schemas.log import Snapshot, TableFile, TableName
@@ -22,6 +22,8 @@ from schemas.tables import FACES, SCHEMAS
 
 _PARALLEL_READS = 16
 _SMALL_FILE = 4 << 20
+_NO_ROWS = {table: schema.empty_table() for table, schema in SCHEMAS.items()}
+_NEAREST_FILES = 3  # that are searched first for a photo's faces
 
 
 class Stretch(NamedTuple):
@@ -62,7 +64,7 @@ class View:
     def scan(self, table: TableName, columns: Sequence[str]) -> Iterator[pa.Table]:
         """All live rows of a table, a bounded part at a time."""
         for _, rows in self._read([Stretch(file, range(file.rows), 0) for file in self.snapshot.table(table)], columns):
-            yield kept(rows, ~among(ints(rows, "serial"), self.dead))
+            yield kept(rows, live_rows(rows, self.dead))
 
     def stretches(self, since: int = 0) -> list[Stretch]:
         """Where the faces from serial `since` on are stored."""
@@ -80,20 +82,47 @@ class View:
         """The live rows with these keys, reading only the row groups that can hold them."""
         return self._live(self._rows(table, keys, SCHEMAS[table].names if columns is None else columns))
 
+    def faces_of(self, photos: pa.Table, table: TableName) -> pa.Table:
+        """The live rows of a table of faces that belong to these photo rows.
+
+        Any file of faces can hold any key, but each holds a narrow range of serials, and a photo's faces have serials
+        near its own. So files are read nearest first, until the photos have as many faces as they say.
+        """
+        photos = kept(photos, ints(photos, "faces") > 0)
+        keys, owners = np.unique(ints(photos, "key"), return_inverse=True)
+        missing = np.bincount(owners, ints(photos, "faces"))
+        near = np.union1d(ints(photos, "serial"), photos["faces_at"].drop_null().to_numpy())
+        files = _nearest_first(self.snapshot.table(table), near)
+        found, dead, count = [_NO_ROWS[table]], self._dead_under(keys), _NEAREST_FILES
+        while files and missing.any():
+            rows = self._rows(table, keys[missing > 0], FACES.names, files[:count])
+            found.append(kept(rows, live_rows(rows, dead)))
+            missing -= np.bincount(np.searchsorted(keys, ints(found[-1], "key")), minlength=len(keys))
+            files, count = files[count:], 2 * count
+        return pa.concat_tables(found)
+
+    def at(self, table: TableName, keys: Ints, serials: Ints, columns: Sequence[str]) -> pa.Table:
+        """Those of the rows with these keys and serials that are live."""
+        serials = np.sort(serials)
+        rows = self._rows(table, keys, columns, holding(self.snapshot.table(table), serials))
+        return self._live(kept(rows, among(ints(rows, "serial"), serials)))
+
+    def link_counts(self, texts: Iterable[str]) -> Ints:
+        """For each of these names, at least the number of its faces."""
+        keys = keys_of(texts)
+        linked = np.sort(ints(self._rows("links", keys, []), "key"))
+        return np.searchsorted(linked, keys, "right") - np.searchsorted(linked, keys)
+
     def linked(self, texts: Iterable[str]) -> Ints:
         """The keys of the photos that have, or once had, one of these names or content hashes."""
         return np.unique(ints(self._rows("links", keys_of(texts), ["photo_key"]), "photo_key"))
 
-    def of_photos(self, table: TableName, photos: Sequence[str]) -> pa.Table:
-        """The photo rows or face rows of these photos."""
-        return _where(self.lookup(table, keys_of(photos)), "photo", photos)
-
     def of_identities(self, identities: Sequence[str], columns: Sequence[str] = FACES.names) -> pa.Table:
         """The face rows of these identities."""
         links = self._rows("links", keys_of(identities), ["photo_key"])
-        files = holding(self.snapshot.table("faces"), np.sort(ints(links, "serial")))
-        rows = self._rows("faces", ints(links, "photo_key"), ["identity", *columns], files)
-        return _where(self._live(rows), "identity", identities)
+        rows = self.at("faces", ints(links, "photo_key"), ints(links, "serial"), ["identity", *columns])
+        wanted = set(identities)
+        return kept(rows, np.array([name in wanted for name in rows["identity"].to_pylist()], bool))
 
     def _read(self, stretches: Iterable[Stretch], columns: Sequence[str]) -> Iterator[tuple[Stretch, pa.Table]]:
         """In order. Small files in a bucket are fetched several at a time, since waiting is most of their cost."""
@@ -111,8 +140,10 @@ class View:
                     yield from itertools.chain.from_iterable(pool.map(list, map(parts, some)))
 
     def _live(self, rows: pa.Table) -> pa.Table:
-        dead = np.sort(ints(self._rows("dead", ints(rows, "key"), []), "serial"))
-        return kept(rows, ~among(ints(rows, "serial"), dead))
+        return kept(rows, live_rows(rows, self._dead_under(ints(rows, "key"))))
+
+    def _dead_under(self, keys: Ints) -> Ints:
+        return np.sort(ints(self._rows("dead", keys, []), "serial"))
 
     def _rows(
         self, table: TableName, keys: Ints, columns: Sequence[str], files: list[TableFile] | None = None
@@ -125,7 +156,7 @@ class View:
 
         with ThreadPoolExecutor(2 if self.objects.local_path("") else _PARALLEL_READS) as pool:
             found = [rows for parts in pool.map(matches, files) for rows in parts]
-        none = SCHEMAS[table].empty_table().select(list(dict.fromkeys(["key", "serial", *columns])))
+        none = _NO_ROWS[table].select(list(dict.fromkeys(["key", "serial", *columns])))
         return pa.concat_tables([rows for rows in found if len(rows)] or [none])
 
 
@@ -134,6 +165,9 @@ def holding(files: Iterable[TableFile], serials: Ints) -> list[TableFile]:
     return [file for file in files if np.ptp(np.searchsorted(serials, [file.serials.start, file.serials.stop]))]
 
 
-def _where(rows: pa.Table, column: str, values: Sequence[str]) -> pa.Table:
-    wanted = set(values)
-    return kept(rows, np.array([value in wanted for value in rows[column].to_pylist()], bool))
+def _nearest_first(files: list[TableFile], serials: Ints) -> list[TableFile]:
+    """By the distance from each file's range of serials to the nearest of these ordered ones."""
+    starts, stops = np.reshape([(file.serials.start, file.serials.stop) for file in files], (-1, 2)).T
+    fenced, at = np.concatenate([[-np.inf], serials, [np.inf]]), np.searchsorted(serials, starts)
+    distances = np.maximum(0, np.minimum(starts - fenced[at], fenced[at + 1] - stops))
+    return [files[number] for number in np.argsort(distances, kind="stable")]

@@ -5,17 +5,16 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 
 from index.parallel import MapFunction
-from index.search.shard import OpenShard
+from index.search.shard import live_counts
 from index.store.log import Log
 from index.store.objects import Objects
 from index.store.segments import tally
 from index.store.view import View
 from schemas.errors import GalleryError, MissingObjectError
 from schemas.log import Blob, Snapshot, TableFile, TableName
-from schemas.results import CheckSummary
+from schemas.summaries import CheckSummary
 
 _READ_BYTES = 16 << 20
 _COUNTED: dict[TableName, list[str]] = {
@@ -25,7 +24,7 @@ _COUNTED: dict[TableName, list[str]] = {
 }
 
 
-def check_gallery(objects: Objects, run: MapFunction, cache: Path) -> CheckSummary:
+def check_gallery(objects: Objects, run: MapFunction) -> CheckSummary:
     stored = [
         int(found[1]) for entry in objects.entries("log/") if (found := re.fullmatch(r"log/(\d+)\.json", entry.key))
     ]
@@ -40,7 +39,7 @@ def check_gallery(objects: Objects, run: MapFunction, cache: Path) -> CheckSumma
         names = {blob.name for blob in Log(objects).require().blobs}
         problems = [problem for problem in problems if any(name in problem for name in names)]
     else:
-        problems = list(_miscounts(View(objects, snapshot), cache))
+        problems = list(_miscounts(View(objects, snapshot)))
     return CheckSummary(ok=not problems, problems=problems, commits=snapshot.version, files=len(snapshot.blobs))
 
 
@@ -72,7 +71,7 @@ def _fault(objects: Objects, blob: Blob) -> str | None:
     return None if digest.hexdigest() == blob.sha256 else f"{blob.name} has been altered. {remedy}."
 
 
-def _miscounts(view: View, cache: Path) -> Iterator[str]:
+def _miscounts(view: View) -> Iterator[str]:
     snapshot, release = view.snapshot, view.snapshot.release
     counts: Counter[str] = Counter()
     for table, columns in _COUNTED.items():
@@ -84,8 +83,7 @@ def _miscounts(view: View, cache: Path) -> Iterator[str]:
                 f"The tables hold {counts[name]:,} of {name} and the log says {snapshot.counts.get(name, 0):,}. "
                 "Restore the gallery from a backup."
             )
-    opened = (OpenShard(view.objects, shard, snapshot.recipe.dimension, cache) for shard in release.shards)
-    found = sum(int(shard.live(view.dead).sum()) for shard in opened)
+    found = sum(live_counts(view, release.shards, map))
     found += sum(map(len, view.searchable(view.stretches(release.covers), [])))
     if found != snapshot.faces:
         yield f"A search covers {found:,} faces and should cover {snapshot.faces:,}. Run `facedex reindex --full`."

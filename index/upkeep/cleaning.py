@@ -4,7 +4,9 @@ import tempfile
 from pathlib import Path
 
 from index.parallel import MapFunction, in_parts
+from index.search.build import build_release
 from index.search.calibration import recalibrate
+from index.search.plan import EXACT_BELOW
 from index.store import leases
 from index.store.audit import AuditLog, merge_audit
 from index.store.job import Job
@@ -18,8 +20,8 @@ from index.upkeep.examination import examine
 from index.upkeep.purge import purge
 from index.upkeep.retention import unseen_identities
 from index.upkeep.sweep import sweep
-from schemas.results import CleanupSummary
 from schemas.settings import Settings
+from schemas.summaries import CleanupSummary
 
 _IDENTITIES_AT_ONCE = 1000
 
@@ -33,6 +35,9 @@ def clean(objects: Objects, run: MapFunction, same_picture: SamePicture, setting
         if job.head.swept < job.head.erased:  # the examination can take long, and an erasure should not wait for it
             _reclaim(job, run, settings, summary)
         recalibrate(job, finished=True)
+        if job.head.faces >= EXACT_BELOW:  # or each new face would be compared with the whole tail
+            job.refresh()
+            build_release(job, run, shard_size=settings.shard_size)
         examine(job, run, same_picture, summary)
         summary.files_merged += merge_audit(objects)
         _reclaim(job, run, settings, summary)

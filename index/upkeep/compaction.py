@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from index.store.job import Job
-from index.store.keys import BUCKET_SHIFT, KEY_SPACE, among
-from index.store.parquet import ints, kept, read_file, write_file
+from index.store.keys import BUCKET_SHIFT, KEY_SPACE
+from index.store.parquet import ints, kept, live_rows, read_file, write_file
 from index.store.segments import file_name
 from index.store.view import View
 from schemas.log import Change, Snapshot, TableFile
@@ -30,10 +30,7 @@ def compact(job: Job, fan_in: int = FAN_IN) -> int:
 
 def merge(job: Job, files: Sequence[TableFile]) -> bool:
     """Rewrite files of one table without their dead rows. False if another job has replaced one of them."""
-    return swap(job, files, rewritten(View(job.objects, job.head), job.id, files))
-
-
-def swap(job: Job, files: Sequence[TableFile], new: Sequence[TableFile]) -> bool:
+    new = rewritten(View(job.objects, job.head), job.id, files)
     # Rows keep their serials, so whatever died while the new files were written is dead in them too.
     change = Change(added=tuple(new), removed=tuple(file.name for file in files))
     return job.publish(lambda head: change if set(files) <= set(head.files) else None)
@@ -59,7 +56,7 @@ def _rows_between(view: View, files: Sequence[TableFile], first: int, last: int)
         for rows in read_file(view.objects, file, SCHEMAS[table].names, (np.array([first]), np.array([last]))):
             wanted = (ints(rows, "key") >= first) & (ints(rows, "key") <= last)
             if table != "dead":
-                wanted &= ~among(ints(rows, "serial"), view.dead)
+                wanted &= live_rows(rows, view.dead)
             parts.append(kept(rows, wanted))
     return pa.concat_tables(parts or [SCHEMAS[table].empty_table()])
 

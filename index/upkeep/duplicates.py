@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import pyarrow as pa
 
-from index.parallel import MapFunction
-from index.search.scatter import scattered
+from index.search.filters import Filter
+from index.search.searcher import Searcher
 from index.search.thresholds import cautious
 from index.store import copies
 from index.store.draft import Draft
@@ -18,7 +18,7 @@ from index.store.view import View
 from schemas.log import Snapshot
 
 _NEIGHBOURS = 8
-_EFFORT = 1 / 16  # a copy lies in one of the first few lists
+_LISTS = 32  # a copy lies in one of the first few
 
 # How far apart two vectors may be, as a share of the distance between strangers: when the photos then prove to be
 # one picture, and when they cannot be looked at. On LFW, the closest two different photos are 0.056 apart.
@@ -28,12 +28,13 @@ SamePicture = Callable[[Row, Row], bool | None]  # None if it cannot tell
 Pair = tuple[float, str, str]  # a score and two face ids
 
 
-def likely_copies(view: View, run: MapFunction, faces: pa.Table) -> list[Pair]:
-    found = scattered(view, run, vectors_of(faces, view.snapshot.recipe.dimension), _NEIGHBOURS, _EFFORT)
-    close = found.ranking.scores >= 1 - _DISTANCE * _stranger_distance(view.snapshot)
-    ours = faces["face_id"].take(np.nonzero(close)[0]).to_pylist()
-    theirs = found.faces["face_id"].take(found.ranking.rows[close]).to_pylist()
-    return [pair for pair in zip(found.ranking.scores[close].tolist(), ours, theirs, strict=True) if pair[1] != pair[2]]
+def likely_copies(searcher: Searcher, faces: pa.Table) -> list[Pair]:
+    close = Filter(least_score=1 - _DISTANCE * _stranger_distance(searcher.snapshot), most_lists=_LISTS)
+    found = searcher.nearest(vectors_of(faces, searcher.snapshot.recipe.dimension), _NEIGHBOURS, close)
+    scores, rows = found.ranking
+    ours, theirs = faces["face_id"].take(np.nonzero(rows >= 0)[0]), found.faces["face_id"].take(rows[rows >= 0])
+    pairs = zip(scores[rows >= 0].tolist(), ours.to_pylist(), theirs.to_pylist(), strict=True)
+    return [pair for pair in pairs if pair[1] != pair[2]]
 
 
 def fold(pairs: Sequence[Pair], same_picture: SamePicture, view: View) -> tuple[Edit, int]:

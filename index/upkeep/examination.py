@@ -6,7 +6,8 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from index.parallel import MapFunction, in_parts
+from index.parallel import MapFunction, in_parts, in_parts_of
+from index.search.scatter import upkeep_searcher
 from index.store.job import Job
 from index.store.keys import among
 from index.store.parquet import ints, kept
@@ -14,11 +15,11 @@ from index.store.view import Stretch, View, holding
 from index.upkeep.duplicates import SamePicture, fold, likely_copies
 from index.upkeep.review import Review
 from schemas.log import Change, Examined
-from schemas.results import CleanupSummary
+from schemas.summaries import CleanupSummary
 
 _MOST_SERIALS = 8_000_000  # in one run; a photo and each of its faces take one
-_FACES_AT_ONCE = 30_000
-_IDENTITIES_AT_ONCE = 5000
+_VALUES_AT_ONCE = 1 << 24  # of vectors
+_IDENTITIES_AT_ONCE = 200_000  # whose faces are counted
 _PAIRS_AT_ONCE = 20_000
 _MOST_DOUBTED = 10_000
 
@@ -28,15 +29,19 @@ def examine(job: Job, run: MapFunction, same_picture: SamePicture, summary: Clea
     view, before = job.view, job.view.snapshot.examined
     until = min(view.snapshot.next_serial, before.covers + _MOST_SERIALS)
     identities = dict.fromkeys(_doubted_identities(view))
+    if until == before.covers and not identities:
+        return
+    searcher, at_once = upkeep_searcher(view, run), _VALUES_AT_ONCE // view.snapshot.recipe.dimension
     pairs = []
-    for faces in _new_faces(view, before.covers, until):
+    for faces in _new_faces(view, before.covers, until, at_once):
         summary.faces_examined += len(faces)
         identities.update(dict.fromkeys(faces["identity"].drop_null().to_pylist()))
-        pairs += likely_copies(view, run, faces)
+        pairs += likely_copies(searcher, faces)
 
-    review = Review(view, run)
-    for part in in_parts(identities, _IDENTITIES_AT_ONCE):
-        review.look_at(part)
+    review = Review(searcher)
+    for names in in_parts(identities, _IDENTITIES_AT_ONCE):
+        for part in in_parts_of(names, view.link_counts(names), at_once):
+            review.look_at(part)
     summary.misfit_faces = sorted(review.misfits, key=lambda misfit: (misfit.suggested is None, misfit.score))
     summary.same_person = sorted(review.pairs.values(), key=lambda pair: -pair.score)
     summary.all_examined = until == view.snapshot.next_serial
@@ -48,12 +53,12 @@ def examine(job: Job, run: MapFunction, same_picture: SamePicture, summary: Clea
     job.publish(lambda head: Change(examined=examined) if head.examined == before != examined else None)
 
 
-def _new_faces(view: View, since: int, until: int) -> Iterator[pa.Table]:
+def _new_faces(view: View, since: int, until: int, at_once: int) -> Iterator[pa.Table]:
     stretches = [stretch for stretch in view.stretches(since) if stretch.file.serials.start < until]
     held: list[pa.Table] = []
     for rows in view.searchable(stretches, ["face_id", "identity", "embedding"]):
         held.append(kept(rows, ints(rows, "serial") < until))
-        if sum(map(len, held)) >= _FACES_AT_ONCE:
+        if sum(map(len, held)) >= at_once:
             yield pa.concat_tables(held)
             held = []
     if sum(map(len, held)):

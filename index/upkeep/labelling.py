@@ -6,7 +6,7 @@ from index.store.job import Job
 from index.store.segments import Edit
 from index.store.view import View
 from schemas.errors import NotFoundError
-from schemas.results import LabelSummary
+from schemas.summaries import LabelSummary
 
 
 def label_faces(job: Job, ids: list[str], name: str | None) -> LabelSummary:

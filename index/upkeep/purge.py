@@ -8,7 +8,7 @@ from functools import partial
 from index.parallel import MapFunction, in_parts
 from index.search.build import build_release
 from index.search.layout import MOST_DEAD
-from index.search.shard import OpenShard
+from index.search.shard import live_counts
 from index.store.job import Job
 from index.store.keys import among
 from index.store.parquet import serials_in
@@ -16,7 +16,6 @@ from index.store.view import View, holding
 from index.upkeep.compaction import rewritten
 from schemas.arrays import Ints
 from schemas.log import Change, Purge, Shard, Snapshot, TableFile
-from schemas.settings import Settings
 
 # Every dead row goes after an erasure, since the person may be in older rows too. Otherwise a gallery that is
 # dear to rewrite gets that only so often, and in between loses just the files that are much dead.
@@ -47,7 +46,9 @@ def purge(job: Job, run: MapFunction, shard_size: int | None) -> Counter[str]:
         counts["files"] += _purge_files(job, run, dead, most_dead, clean)
         job.refresh()
         shards = _unchecked_shards(job.head, clean)
-        shares = list(run(partial(_dead_share, job.view, dead), shards))
+        shares = [
+            1 - live / shard.faces for shard, live in zip(shards, live_counts(job.view, shards, run), strict=True)
+        ]
         clean.update(shard.rows.name for shard, share in zip(shards, shares, strict=True) if not share)
         if stale := sum(share > most_dead for share in shares):
             build_release(job, run, shard_size=shard_size, most_dead=most_dead)
@@ -98,8 +99,3 @@ def _purged(
     view.require_lease(job)
     stale = (among(serials_in(view.objects, [file]), dead).mean() > most_dead for file in files)
     return [rewritten(view, job, [file]) if is_stale else None for file, is_stale in zip(files, stale, strict=True)]
-
-
-def _dead_share(view: View, dead: Ints, shard: Shard) -> float:
-    opened = OpenShard(view.objects, shard, view.snapshot.recipe.dimension, Settings.load().cache)
-    return 1 - float(opened.live(dead).mean())

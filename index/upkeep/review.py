@@ -6,17 +6,16 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from index.parallel import MapFunction
-from index.search.scatter import scattered
+from index.search.filters import Filter
+from index.search.searcher import Searcher
 from index.search.thresholds import threshold_for
 from index.store.parquet import ints, kept, nulls, vectors_of
-from index.store.view import View
 from schemas.arrays import Floats, Ints
-from schemas.results import Misfit, SamePerson
+from schemas.summaries import Misfit, SamePerson
 
 _COMPARED = 100  # faces of an identity that stand for all of it
 _NEIGHBOURS = 8
-_EFFORT = 1 / 4  # of a search; a pair can be found from either side
+_LISTS = 128  # a pair can be found from either side, and through any of its faces
 # The share of strangers who would pass each test: for one of an identity's faces; for anyone in the gallery;
 # and for the same person as a given other identity.
 _FITS, _FOUND, _SAME = 0.01, 0.001, 0.0001
@@ -26,8 +25,7 @@ _FITS, _FOUND, _SAME = 0.01, 0.001, 0.0001
 class Review:
     """Takes identities a part at a time, and gathers what it finds."""
 
-    view: View
-    run: MapFunction
+    searcher: Searcher
     misfits: list[Misfit] = field(default_factory=list)
     pairs: dict[tuple[str, str], SamePerson] = field(default_factory=dict)
     doubted: list[int] = field(default_factory=list)  # serials that lead back to each finding
@@ -61,24 +59,24 @@ class Review:
                 self.doubted.append(int(ints(rows, "serial")[groups[name][0]]))
 
     def _faces_of(self, identities: Sequence[str]) -> tuple[pa.Table, Floats, dict[str, Ints]]:
-        rows = self.view.of_identities(identities, ["face_id", "photo", "rejected", "copy_of", "embedding"])
+        rows = self.searcher.view.of_identities(identities, ["face_id", "photo", "rejected", "copy_of", "embedding"])
         rows = kept(rows, nulls(rows, "rejected") & nulls(rows, "copy_of"))
         groups: dict[str, list[int]] = {}
         for row, name in enumerate(rows["identity"].to_pylist()):
             groups.setdefault(name, []).append(row)
-        vectors = vectors_of(rows, self.view.snapshot.recipe.dimension)
+        vectors = vectors_of(rows, self.searcher.snapshot.recipe.dimension)
         return rows, vectors, {name: np.array(members) for name, members in groups.items()}
 
     def _rivals(self, queries: Floats, own: list[str], groups: dict[str, Ints]) -> Iterator[dict[str, None]]:
         """For each query, the other identities that it matches, best first."""
-        least = self._threshold(_FOUND, self.view.snapshot.faces)
+        matching = Filter(least_score=self._threshold(_FOUND, self.searcher.snapshot.faces), most_lists=_LISTS)
         # A person's own faces come first, so those who have many need a longer list.
         lengths = np.array([_NEIGHBOURS << ((len(groups[name]) + 3) // _NEIGHBOURS).bit_length() for name in own])
         rivals: list[dict[str, None]] = [{} for _ in own]
         for k in np.unique(lengths).tolist():
             asked = np.flatnonzero(lengths == k)
-            found = scattered(self.view, self.run, queries[asked], k, _EFFORT)
-            close = found.ranking.scores >= least
+            found = self.searcher.nearest(queries[asked], k, matching)
+            close = found.ranking.rows >= 0
             names = found.faces["identity"].take(found.ranking.rows[close]).to_pylist()
             for query, name in zip(asked[np.nonzero(close)[0]], names, strict=True):
                 if name not in (None, own[query]):
@@ -86,7 +84,7 @@ class Review:
         return iter(rivals)
 
     def _threshold(self, rate: float, faces: int) -> float:
-        return threshold_for(self.view.snapshot, rate, faces).threshold
+        return threshold_for(self.searcher.snapshot, rate, faces).threshold
 
 
 def fit_scores(vectors: Floats) -> Floats:

@@ -27,9 +27,9 @@ from index.store.sources import Source
 from schemas.errors import InputError, StorageError
 from tests import servers
 from tests.command import FACEDEX, identities, refusal, result, start
-from tests.flows.test_processes import is_loopback
 from tests.galleries import live
 from tests.photos import encoded, folder_of_people, portrait, save
+from tests.servers import is_loopback
 
 RECORDS = {
     "Records": [
@@ -173,10 +173,8 @@ def running_up(*arguments, **environment):
 def test_up_keeps_a_folder_searchable_through_kills_and_stops_what_it_started(dlib, tmp_path, gallery):
     photos, objects = folder_of_people(tmp_path / "photos", 1, 1), open_objects(gallery)
     flags = "--model", "dlib", "--labels", "folders", "--port", servers.free_port()
-    with running_up(photos, *flags, FACEDEX_INGEST_SCHEDULE="off", FACEDEX_REINDEX_SCHEDULE="25s") as (
-        process,
-        addresses,
-    ):
+    settings = {"FACEDEX_INGEST_SCHEDULE": "off", "FACEDEX_REINDEX_SCHEDULE": "25s"}
+    with running_up(photos, *flags, **settings) as (process, addresses):
         prefect = httpx.Client(
             base_url=f"{addresses['prefect']}/api", auth=tuple(addresses["prefect_login"].split(":")), timeout=60
         )

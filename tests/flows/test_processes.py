@@ -1,6 +1,5 @@
 """Whole commands in processes of their own, each with its own Ray."""
 
-import ipaddress
 import os
 import re
 import shutil
@@ -17,11 +16,7 @@ from tests import servers
 from tests.command import FACEDEX, refusal, result, result_of_process, start
 from tests.galleries import live
 from tests.photos import encoded, folder_of_people, portrait
-
-
-def is_loopback(address):
-    address = ipaddress.ip_address(address)
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+from tests.servers import is_loopback
 
 
 @pytest.mark.usefixtures("dlib")

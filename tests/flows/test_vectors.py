@@ -7,8 +7,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from index.search.build import build_release
+from index.store.log import Log
+from index.store.objects import open_objects
+from index.store.view import View
+from schemas.errors import StorageError
+from schemas.log import Model, Recipe
 from tests.command import refusal, result, result_of_process, run
 from tests.galleries import random_vectors, rows_of, vector_file
+from tests.servers import wait_until
 
 VECTORS = random_vectors(20, 16)
 
@@ -89,11 +96,59 @@ def test_files_that_are_not_vectors_are_explained(imported):
     assert "17 values" in refusal("search", "--vectors", "wide.npy")
 
 
-def test_a_long_tail_is_indexed_without_being_asked(monkeypatch):
+def test_a_long_tail_is_indexed_unasked_while_the_writer_goes_on(monkeypatch):
+    def slowly(job, run):
+        first_seen.append(job.head.faces)
+        wait_until(lambda: View.open(job.objects.uri).snapshot.faces == 150, 20)
+        return build_release(job, run)
+
+    first_seen = []
     monkeypatch.setenv("FACEDEX_MAX_TAIL", "50")
     monkeypatch.setattr("index.store.vector_file._ROWS_AT_ONCE", 30)
-    result("import", vector_file(Path("v.parquet"), random_vectors(90)))
-    assert [result("status")[name] for name in ("faces", "shards", "unindexed_faces")] == [90, 1, 30]
+    monkeypatch.setattr("index.search.build.build_release", slowly)
+    result("import", vector_file(Path("v.parquet"), random_vectors(150)))
+    status = result("status")
+    assert (status["faces"], status["shards"], status["unindexed_faces"]) == (150, 1, 150 - first_seen[-1])
+    assert status["unindexed_faces"] <= 50
+
+
+def test_a_failure_of_that_indexing_fails_the_writer(monkeypatch):
+    def failing_once(job, run):
+        monkeypatch.setattr("index.search.build.build_release", build_release)
+        raise StorageError("No space left on device.")
+
+    monkeypatch.setenv("FACEDEX_MAX_TAIL", "10")
+    monkeypatch.setattr("index.search.build.build_release", failing_once)
+    assert "No space" in refusal("import", vector_file(Path("v.parquet"), VECTORS))
+
+
+def test_an_export_is_private_and_is_refused_by_a_gallery_of_another_model(gallery):
+    other = Model(name="other", location="other", layout="arcface", fingerprint="0" * 32)
+    Log(open_objects(gallery)).create(Recipe(model=other, dimension=128))
+    result("import", vector_file(Path("v.parquet"), random_vectors(3, 128)))
+    result("export", "out.parquet")
+    assert Path("out.parquet").stat().st_mode & 0o077 == 0
+    assert result("import", "out.parquet")["faces_already_present"] == 3
+
+    assert "made with the model other" in refusal("import", "out.parquet", "--gallery", "new", "--model", "dlib")
+    assert not Path("new").exists()
+    result("import", "v.parquet", "--gallery", "new", "--model", "dlib")
+    assert "made with the model other" in refusal("import", "out.parquet", "--gallery", "new")
+
+
+def test_a_prefix_may_be_typed_as_any_path_to_the_photos(tmp_path, monkeypatch):
+    def found(prefix):
+        hits = result("search", "--vectors", "q.npy", "--prefix", prefix)["results"][0]["faces"][0]["hits"]
+        return sorted(int(Path(hit["photo"]).stem) for hit in hits)
+
+    for row, folder in enumerate([tmp_path / "ana", tmp_path / "anabel", "kept/as/given"]):
+        result("import", vector_file(Path("v.parquet"), VECTORS[row, None], first=row, folder=folder))
+    np.save("q.npy", VECTORS[0])
+    Path("ana").mkdir()
+    Path("link").symlink_to("ana")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert found("ana/") == found("./ana/") == found("~/ana/") == found("link/") == found(f"{tmp_path}/ana/") == [0]
+    assert (found("ana"), found("kept/")) == ([0, 1], [2])
 
 
 def test_the_flow_module_is_the_command(imported):

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from flows import train
+from schemas.learning import Scores
 from schemas.options import Quality
-from schemas.training import Scores
 from tests.command import hits, refusal, result, run
 from tests.photos import encoded, folder_of_people, portrait, save
 from workers.learning.dataset import split

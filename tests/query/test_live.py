@@ -20,10 +20,9 @@ from index.store.objects import open_objects
 from schemas.errors import StorageError
 from tests import servers
 from tests.command import contents, exported, refusal, result
-from tests.galleries import add, build, create, random_vectors, rows_of
+from tests.galleries import add, build, create, random_vectors, rows_of, traces
 from tests.photos import encoded, folder_of_people, portrait, save
-from tests.query.test_routes import hits_in, problem
-from tests.upkeep.test_erasure import traces
+from tests.servers import hits_in, problem
 from workers.learning.joint_bayes import Head
 from workers.learning.pack_writing import EMBEDDER, add_head, describe
 

@@ -11,9 +11,10 @@ import pytest
 
 from schemas.api import MAX_BODY, NPY
 from tests import servers
-from tests.command import contents, exported, refusal, result, start
+from tests.command import FACEDEX, contents, exported, refusal, result, result_of_process, start
 from tests.photos import encoded, portrait, scene
 from tests.query.conftest import HOSTILE
+from tests.servers import hits_in, problem
 
 PROBE = encoded(portrait(2, 5))
 
@@ -27,17 +28,6 @@ def api(served, monkeypatch):
 def npy(values):
     np.save(file := io.BytesIO(), values)
     return file.getvalue()
-
-
-def hits_in(reply, row=0):
-    assert reply.status_code == 200, reply.text
-    return reply.json()["results"][row]["faces"][0]["hits"]
-
-
-def problem(reply):
-    error = reply.json()["error"]
-    assert (set(error), error["request_id"]) == ({"code", "message", "request_id"}, reply.headers["x-request-id"])
-    return reply.status_code, error["message"]
 
 
 def test_a_photo_gives_what_the_command_gives_however_it_is_sent(api, served):
@@ -69,6 +59,13 @@ def test_vectors_give_the_same_as_json_as_npy_and_through_the_command(api, serve
     assert "Cannot reach" in refusal(
         "search", "--vectors", "rows.npy", "--server", f"http://127.0.0.1:{servers.free_port()}"
     )
+
+
+def test_a_proxy_is_not_sent_what_is_meant_for_this_machine(served):
+    Path("probe.jpg").write_bytes(PROBE)
+    dead_end = {"http_proxy": f"http://127.0.0.1:{servers.free_port()}", "no_proxy": "", "NO_PROXY": "example.org"}
+    found = result_of_process(FACEDEX, "search", "probe.jpg", "--server", served.url, **dead_end)
+    assert found["results"][0]["faces"][0]["hits"][0]["identity"] == "p2"
 
 
 def test_concurrent_requests_each_get_their_own_answer(api):

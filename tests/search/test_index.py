@@ -2,8 +2,10 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import faiss
 import numpy as np
 import pytest
+from faiss.contrib.inspect_tools import get_invlist
 
 from benchmarks.synthetic import Faces
 from index.search import gpu, quantizer
@@ -116,6 +118,26 @@ def test_shards_with_many_dead_rows_are_rewritten(copy):
     assert view_of(copy).snapshot.release.faces == SIZE + 7000
 
 
+def test_a_rewritten_shard_keeps_its_faces_codes_under_their_new_rows(copy, cache, monkeypatch):
+    def codes_by_photo():
+        release, found = view_of(copy).snapshot.release, set()
+        for shard in (OpenShard(copy, each, 128, cache) for each in release.shards):
+            plain = faiss.ArrayInvertedLists(shard.codes.nlist, 32)
+            gpu.unpack_codes(shard.codes, plain)
+            photos = shard.faces["photo"].to_pylist()
+            for number in range(plain.nlist):
+                rows, codes = get_invlist(plain, number)
+                found |= {(photos[row], number, code.tobytes()) for row, code in zip(rows, codes, strict=True)}
+        return found
+
+    before, gone = codes_by_photo(), {f"/photos/{row}.jpg" for row in range(0, SIZE, 500)}
+    remove(copy, list(gone))
+    monkeypatch.delattr(Quantizer, "assign")
+    assert build(copy, most_dead=0).shards_built == 2
+    assert codes_by_photo() == {entry for entry in before if entry[0] not in gone}
+    assert rows_found(copy, VECTORS[1::500]).ravel().tolist() == list(range(1, SIZE, 500))
+
+
 def test_a_face_removed_during_a_build_stays_removed(copy):
     def removing_first(function, tasks):
         if function.__name__ == "fill":
@@ -177,9 +199,9 @@ def test_filters_return_k_hits_however_narrow(copy):
         SIZE + 2,
     }
     under = np.array([row for row in range(SIZE) if str(row).startswith("12")])
-    found = rows_found(copy, PROBES[:3], 5, only=Filter(prefix="/photos/12"))
+    found = rows_found(copy, PROBES[:3], 5, only=Filter(prefixes=("/photos/12",)))
     assert np.array_equal(found, under[np.argsort(-PROBES[:3] @ VECTORS[under].T)[:, :5]])
-    assert (rows_found(copy, FACES.strangers(3), 5, only=Filter(prefix="/photos/")) < SIZE).sum() == 15
+    assert (rows_found(copy, FACES.strangers(3), 5, only=Filter(prefixes=("/photos/",))) < SIZE).sum() == 15
 
 
 def test_one_person_with_10000_photos_crowds_nobody_out(copy):

@@ -10,7 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from index.status import gallery_status
+from index.store.draft import Draft
+from index.store.folder import Folder
 from index.store.job import Job
+from index.store.keys import keys_of
 from index.store.parquet import read_file
 from index.store.view import View
 from index.upkeep import compaction
@@ -24,7 +27,9 @@ def test_faces_are_found_by_photo_and_by_identity(place):
     add(objects, vectors, identities="aabbcc")
     remove(objects, ["/photos/2.jpg"])
     view = view_of(objects)
-    assert view.of_photos("faces", ["/photos/4.jpg", "/photos/2.jpg"])["embedding"].to_pylist() == [vectors[4].tolist()]
+    assert view.lookup("faces", keys_of(["/photos/4.jpg", "/photos/2.jpg"]))["embedding"].to_pylist() == [
+        vectors[4].tolist()
+    ]
     assert view.of_identities(["b", "nobody"])["photo"].to_pylist() == ["/photos/3.jpg"]
 
 
@@ -34,8 +39,33 @@ def test_a_look_up_reads_one_row_group(gallery, monkeypatch):
     read = []
     real = pq.ParquetFile.read_row_groups
     monkeypatch.setattr(pq.ParquetFile, "read_row_groups", lambda *a, **k: read.extend(a[1]) or real(*a, **k))
-    assert len(view_of(objects).of_photos("faces", ["/photos/77.jpg"])) == 1
+    assert len(view_of(objects).lookup("faces", keys_of(["/photos/77.jpg"]))) == 1
     assert len(read) == 1
+
+
+def test_a_face_is_found_in_a_few_files_however_many_there_are(gallery, monkeypatch):
+    def faces_and_files(photo):
+        opened.clear()
+        record = Draft(view_of(objects)).record(photo)
+        return len(record.faces), len({name for name in opened if name.endswith(".faces.parquet")})
+
+    def touch(view):
+        draft = Draft(view)
+        draft.record("/photos/5.jpg").row["version"] = "later"
+        return draft.edit(), None
+
+    objects, opened, real = create(gallery), [], Folder.open
+    for part in range(30):
+        add(objects, random_vectors(200, seed=part), first=200 * part)
+    with Job(objects) as job:
+        job.apply(touch)
+    for seed in (100, 101):
+        add(objects, random_vectors(1, seed=seed), first=31)
+        add(objects, random_vectors(1, seed=seed), first=100 * seed)
+    monkeypatch.setattr(Folder, "open", lambda folder, name, size: opened.append(name) or real(folder, name, size))
+    for faces, files in map(faces_and_files, ["/photos/2000.jpg", "/photos/5.jpg"]):
+        assert (faces, files <= 3) == (1, True)
+    assert faces_and_files("/photos/31.jpg")[0] == 3
 
 
 def test_a_stretch_reads_exactly_its_rows(gallery):
@@ -77,7 +107,7 @@ def test_compaction_merges_files_and_keeps_a_removal_that_lands_meanwhile(place,
         compaction.compact(job)
     assert live(objects) == live(objects, "photos") == sorted(f"/photos/{number}.jpg" for number in range(2, 32))
     assert 1 < len(view_of(objects).snapshot.table("faces")) < 8
-    assert len(view_of(objects).of_photos("faces", ["/photos/1.jpg", "/photos/9.jpg"])) == 1
+    assert len(view_of(objects).lookup("faces", keys_of(["/photos/1.jpg", "/photos/9.jpg"]))) == 1
 
 
 @given(

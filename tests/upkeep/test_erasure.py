@@ -1,10 +1,7 @@
-import io
 import shutil
 from pathlib import Path
 
 import boto3
-import numpy as np
-import pyarrow.parquet as pq
 import pytest
 
 from benchmarks.synthetic import Faces
@@ -14,25 +11,8 @@ from index.store.job import Job
 from index.store.objects import open_objects
 from index.upkeep.erasure import Target, erase
 from tests.command import contents, exported, hits, identities, refusal, result
-from tests.galleries import add, build, create, random_vectors, searcher, vector_file, view_of
+from tests.galleries import NAME, add, build, create, random_vectors, searcher, traces, vector_file, view_of
 from tests.photos import encoded, folder_of_people, portrait, save, scene
-
-NAME = "Zoë Quist"
-
-
-def traces(files, vectors, name=NAME):
-    """The files that, decoded, hold the name or any of the vectors."""
-    needles = [name.encode(), *(np.asarray(v, kind)[:6].tobytes() for v in vectors for kind in ("<f4", "<f2"))]
-
-    def decoded(data):
-        if not data.startswith(b"PAR1"):
-            return data
-        arrays = (chunk for column in pq.read_table(io.BytesIO(data)).columns for chunk in column.chunks)
-        return b"".join(buffer.to_pybytes() for array in arrays for buffer in array.buffers() if buffer)
-
-    return [
-        key for key, data in files.items() if any(needle in f"{key}".encode() + decoded(data) for needle in needles)
-    ]
 
 
 def test_after_cleanup_no_file_holds_an_erased_person(no_ray, tmp_path, gallery):

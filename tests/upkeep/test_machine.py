@@ -158,7 +158,7 @@ class Machine(RuleBasedStateMachine):
             self.forget_names()
         stored = b"".join(path.read_bytes() for path in self.objects.root.glob("data/*/*"))
         assert not any(self.vectors[person][:4].tobytes() in stored for person in self.erased)
-        assert check_gallery(self.objects, map, chosen.cache).problems == []
+        assert check_gallery(self.objects, map).problems == []
 
     @invariant()
     def searches_agree_with_the_model(self):

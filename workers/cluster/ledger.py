@@ -8,8 +8,8 @@ from typing import Self
 from index.store.job import Job
 from index.store.pending import Pending
 from schemas.errors import FacedexError
-from schemas.log import group_of
-from schemas.results import IngestSummary
+from schemas.log import counts_in
+from schemas.summaries import IngestSummary
 from workers.cluster.batches import BatchResult
 
 _SECONDS_BETWEEN_COMMITS = 2
@@ -19,7 +19,7 @@ class Ledger:
     """A context manager, which commits what is left even when the run is interrupted."""
 
     def __init__(self, job: Job, tally: Counter[str]) -> None:
-        self.job = job
+        self._job = job
         self.lost_a_race = False
         self._tally = tally
         self._waiting: list[BatchResult] = []
@@ -47,14 +47,14 @@ class Ledger:
         # Taken off first: a commit whose fate is unknown must never be tried a second time.
         results, self._waiting = self._waiting, []
         segments = [result.segment for result in results if result.segment]
-        for result, landed in zip(results, self.job.commit(segments), strict=True):
+        for result, landed in zip(results, self._job.commit(segments), strict=True):
             self._tally.update(result.tally if landed else ())
             self.lost_a_race |= not landed
         self._committed_at = time.monotonic()
 
 
 def summary_of(tally: Counter[str], pending: Pending) -> IngestSummary:
-    failures, rejections = group_of(tally, "failed"), group_of(tally, "rejected")
+    failures, rejections = counts_in(tally, "failed"), counts_in(tally, "rejected")
     seen = pending.seen - tally["vanished"]
     return IngestSummary(
         photos_seen=seen,

@@ -42,14 +42,20 @@ class PhotoWorker:
         rows = PhotoRows(assignment.view, photos)
         unread: deque[PendingPhoto] = deque()
         for photo in photos:
-            rows.keep(photo) if rows.still_holds(photo) else unread.append(photo)
+            if rows.still_holds(photo):
+                rows.keep(photo)
+            else:
+                unread.append(photo)
 
         waiting: dict[str, list[PendingPhoto]] = {}  # by content, in the order that it entered the pipeline
         outcomes: dict[str, Sighting | PhotoError | None] = {}
         readers = ThreadPoolExecutor(_PARALLEL_READS if assignment.source.is_remote else 2)
 
         def settle(photo: PendingPhoto, content: str, outcome: Sighting | PhotoError) -> None:
-            rows.fail(photo, outcome) if isinstance(outcome, PhotoError) else rows.add(photo, content, outcome)
+            if isinstance(outcome, PhotoError):
+                rows.fail(photo, outcome)
+            else:
+                rows.add(photo, content, outcome)
 
         def fetches() -> Iterator[Fetched]:
             coming = readers.map(partial(_fetch, assignment.source), list(unread))

@@ -142,7 +142,10 @@ class ActorPool:
             lost = True
             raise
         finally:
-            self._admit(actor) if lost else self._free.put(actor)
+            if lost:
+                self._admit(actor)
+            else:
+                self._free.put(actor)
 
     def _take(self) -> Actor:
         taken = self._free.get()

@@ -1,1 +1,1 @@
-"""Measuring how well a pack recognises people."""
+"""Measuring how well a pack recognises people, and training better ones."""

@@ -12,8 +12,9 @@ from index.parallel import MapFunction, in_parts
 from index.upkeep.review import fit_scores
 from schemas.arrays import Floats, Ints, Mask, Pixels
 from schemas.errors import InputError
-from schemas.options import Quality
-from workers.learning.embedding import Shot, bytes_of, load_pipeline
+from schemas.options import Device, Quality
+from workers.learning.embedding import Shot, bytes_of
+from workers.pipelines import loaded_pipeline
 from workers.vision.embedder import FEEDS, crops_for
 from workers.vision.geometry import Detections
 from workers.vision.packs import Layout
@@ -36,7 +37,14 @@ class Dataset:
 
     @classmethod
     def of(
-        cls, paths: Sequence[Path], model: str, layout: Layout, quality: Quality, work: Path, run: MapFunction
+        cls,
+        paths: Sequence[Path],
+        model: str,
+        device: Device,
+        layout: Layout,
+        quality: Quality,
+        work: Path,
+        run: MapFunction,
     ) -> Self:
         if not paths:
             raise InputError("There are no photos in folders. Give a folder for each person.")
@@ -45,7 +53,7 @@ class Dataset:
             crops = np.lib.format.open_memmap(work / "crops.npy", "w+", np.uint8, (len(paths), side, side, 3))
             found: list[Floats] = []
             for tasks in in_parts(in_parts(paths, _PHOTOS_A_TASK), _TASKS_AT_ONCE):
-                for some, vectors in run(partial(_faces, model, layout, quality), tasks):
+                for some, vectors in run(partial(_faces, model, device, layout, quality), tasks):
                     crops[len(found) * _PHOTOS_A_TASK :][: len(some)] = some
                     found.append(vectors)
             crops.flush()
@@ -93,8 +101,10 @@ def augmented(crops: Pixels, random: np.random.Generator) -> Pixels:
     return lit
 
 
-def _faces(model: str, layout: Layout, quality: Quality, paths: Sequence[Path]) -> tuple[Pixels, Floats]:
-    pipeline, side = load_pipeline(model), FEEDS[layout].side or 0
+def _faces(
+    model: str, device: Device, layout: Layout, quality: Quality, paths: Sequence[Path]
+) -> tuple[Pixels, Floats]:
+    pipeline, side = loaded_pipeline(model, device), FEEDS[layout].side or 0
     crops = np.zeros((len(paths), side, side, 3), np.uint8)
     vectors = np.zeros((len(paths), pipeline.embedder.dimension), np.float32)
     for row, faces in enumerate(pipeline.process(bytes_of(map(Shot, paths)), quality)):

@@ -2,20 +2,19 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from index.parallel import MapFunction
+from index.parallel import MapFunction, in_parts
 from schemas.arrays import Floats, Ints, Mask
 from schemas.errors import InputError
-from schemas.options import Quality
-from schemas.settings import Settings
+from schemas.options import Device, Quality
 from workers.learning.hard_cases import spoiled
-from workers.vision.packs import find_pack
-from workers.vision.pipeline import Faces, Pipeline
+from workers.pipelines import loaded_pipeline
+from workers.vision.pipeline import Faces
 from workers.vision.quality import LIMITS
 
 _PHOTOS_A_TASK = 128
@@ -39,21 +38,15 @@ class MainFaces:
     profile: Mask
 
     @classmethod
-    def of(cls, shots: Sequence[Shot], model: str, run: MapFunction) -> Self:
-        tasks = [(model, shots[at : at + _PHOTOS_A_TASK]) for at in range(0, len(shots), _PHOTOS_A_TASK)]
-        vectors, boxes, turns = map(np.concatenate, zip(*run(_main_faces, tasks), strict=True))
+    def of(cls, shots: Sequence[Shot], model: str, device: Device, run: MapFunction) -> Self:
+        parts = run(partial(_main_faces, model, device), list(in_parts(shots, _PHOTOS_A_TASK)))
+        vectors, boxes, turns = map(np.concatenate, zip(*parts, strict=True))
         named = np.array([shot.path.parent.name.lower() == "profile" for shot in shots])
         return cls(vectors, boxes, np.count_nonzero(vectors, axis=1) > 0, named | (turns > LIMITS[Quality.STRICT].turn))
 
 
-@lru_cache(maxsize=1)
-def load_pipeline(model: str) -> Pipeline:
-    return Pipeline(find_pack(model), Settings.load().cache)
-
-
-def _main_faces(task: tuple[str, Sequence[Shot]]) -> tuple[Floats, Ints, Floats]:
-    model, shots = task
-    pipeline = load_pipeline(model)
+def _main_faces(model: str, device: Device, shots: Sequence[Shot]) -> tuple[Floats, Ints, Floats]:
+    pipeline = loaded_pipeline(model, device)
     vectors = np.zeros((len(shots), pipeline.embedder.dimension), np.float32)
     boxes, turns = np.zeros((len(shots), 4), np.int64), np.zeros(len(shots), np.float32)
     for row, faces in enumerate(pipeline.process(bytes_of(shots), Quality.OFF)):

@@ -11,7 +11,8 @@ from index.parallel import MapFunction
 from index.store.sources import Source
 from schemas.arrays import Floats, Ints, Mask
 from schemas.errors import InputError
-from schemas.results import HardCase, IdentifyScores, PairScores
+from schemas.learning import HardCase, IdentifyScores, PairScores
+from schemas.options import Device
 from workers.learning.embedding import MainFaces, Shot
 from workers.learning.hard_cases import HARD_CASES
 from workers.learning.joint_bayes import JointBayes
@@ -30,6 +31,7 @@ _MISTAKES = 12  # shown of each kind
 @dataclass(frozen=True)
 class Evaluator:
     model: str
+    device: Device
     run: MapFunction
 
     def pairs(self, pairs: Sequence[Pair], folds: int | None) -> tuple[PairScores, Findings]:
@@ -144,7 +146,7 @@ class Evaluator:
         return np.asarray(scores, np.float32)
 
     def _faces(self, paths: np.ndarray) -> MainFaces:
-        return MainFaces.of([Shot(path) for path in paths], self.model, self.run)
+        return MainFaces.of([Shot(path) for path in paths], self.model, self.device, self.run)
 
     def _hard_cases(
         self,
@@ -162,7 +164,7 @@ class Evaluator:
             outcomes["unspoiled"] = right[chosen]
             for case in HARD_CASES:
                 shots = [Shot(paths[row], case, faces.boxes[row]) for row in probes[chosen]]
-                outcomes[case] = judge(chosen, MainFaces.of(shots, self.model, self.run))
+                outcomes[case] = judge(chosen, MainFaces.of(shots, self.model, self.device, self.run))
         return {
             case: HardCase(probes=len(each), right=round(float(each.mean()), 4))
             for case, each in outcomes.items()

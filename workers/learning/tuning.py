@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from index.parallel import in_parts
 from schemas.arrays import Floats, Ints, Pixels
+from schemas.learning import TrainOptions
 from schemas.options import Architecture, Loss, Tune
-from schemas.training import TrainOptions
 from workers.learning.architectures import DEEPID_DIMENSION, network_for
 from workers.learning.dataset import Dataset, augmented
 from workers.learning.joint_bayes import Head, JointBayes

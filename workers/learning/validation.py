@@ -3,7 +3,7 @@
 import numpy as np
 
 from schemas.arrays import Floats, Ints
-from schemas.training import Scores
+from schemas.learning import Scores
 from workers.learning.metrics import best_threshold
 from workers.learning.ranks import Distractors, rank_probes
 

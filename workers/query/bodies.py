@@ -30,7 +30,7 @@ PHOTO_BODY = described({**form_of("image"), "application/octet-stream": _FILE})
 VECTORS_BODY = described({"application/json": VectorQuery.model_json_schema(), NPY: _FILE})
 
 
-async def photos_of(request: Request, *fields: str) -> list[tuple[str, bytes]]:
+async def photos_in(request: Request, *fields: str) -> list[tuple[str, bytes]]:
     """A name and bytes for each field. One photo may also be the whole body."""
     if len(fields) == 1 and not request.headers.get("content-type", "").lower().startswith("multipart/"):
         photos = [(fields[0], await request.body())]
@@ -44,7 +44,7 @@ async def photos_of(request: Request, *fields: str) -> list[tuple[str, bytes]]:
     return photos
 
 
-def vectors_of(body: bytes, asked: Asked, dimension: int) -> tuple[Floats, Asked]:
+def vectors_in(body: bytes, asked: Asked, dimension: int) -> tuple[Floats, Asked]:
     """What a JSON body asks for goes before the query string."""
     if body.startswith(b"\x93NUMPY"):
         vectors = parse_npy(body, dimension)

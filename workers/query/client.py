@@ -38,7 +38,7 @@ def search_remotely(
             raise FacedexError(f"{settings.server} does not answer as a facedex query worker does.") from None
 
     key = settings.key.get_secret_value().strip()
-    narrowed = {"identity": only.identities, "prefix": only.prefix, "per_identity": per_identity}
+    narrowed = {"identity": only.identities, "prefix": only.prefixes, "per_identity": per_identity}
     with httpx.Client(
         params={"k": settings.k, "fpir": settings.fpir, **narrowed},  # type: ignore[dict-item]
         headers={b"Authorization": f"Bearer {key}".encode()} if key else {},
@@ -54,7 +54,7 @@ def search_remotely(
             for row, result in enumerate(results):
                 result.query = f"{vectors.name}[{row}]"
         for photo in photos:
-            from workers.query.photo_files import read_photo
+            from workers.photo_files import read_photo
 
             name, data = photo.encode(errors="backslashreplace").decode(), read_photo(photo)
             if isinstance(data, PhotoError) or not data:

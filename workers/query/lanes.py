@@ -12,9 +12,9 @@ Result = TypeVar("Result")
 
 
 class Lane(Generic[Item, Result]):
-    """`work` gives one result for each item, in order. An exception in place of one is raised to its caller."""
+    """`work` gives one result for each item, in order."""
 
-    def __init__(self, work: Callable[[list[Item]], Sequence[Result | Exception]], most: int) -> None:
+    def __init__(self, work: Callable[[list[Item]], Sequence[Result]], most: int) -> None:
         self._work, self._most = work, most
         self._waiting: queue.SimpleQueue[tuple[Item, Future[Result]]] = queue.SimpleQueue()
         threading.Thread(target=self._run, daemon=True).start()
@@ -36,6 +36,8 @@ class Lane(Generic[Item, Result]):
         try:
             results = self._work([item for item, _ in batch])
         except Exception as error:
-            results = [error] * len(batch)
-        for (_, future), result in zip(batch, results, strict=True):
-            future.set_exception(result) if isinstance(result, Exception) else future.set_result(result)
+            for _, future in batch:
+                future.set_exception(error)
+        else:
+            for (_, future), result in zip(batch, results, strict=True):
+                future.set_result(result)

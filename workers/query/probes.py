@@ -16,7 +16,7 @@ from schemas.options import Device, Quality
 from schemas.results import Comparison, FaceResult, QueryResult
 from schemas.settings import Settings
 from workers.enrolment import gallery_pack
-from workers.query.photo_files import read_photo
+from workers.photo_files import read_photo
 from workers.vision.pipeline import Faces, Pipeline
 
 _WARM_FACES = 5

@@ -1,7 +1,6 @@
 """Looking up faces, identities and failures for the API."""
 
 import io
-from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -10,13 +9,15 @@ from PIL import Image
 
 from index.store.draft import Draft
 from index.store.keys import content_hash
+from index.store.parquet import ints
 from index.store.records import PhotoRecord, Row
 from index.store.view import View
 from schemas.api import Face, FaceList, FailedPhoto, FailedPhotos, Identity
 from schemas.errors import NotFoundError, PhotoError
 from schemas.log import TableName
 from schemas.options import Failure, Rejection
-from workers.query.photo_files import read_photo
+from schemas.tables import ADDRESS
+from workers.photo_files import read_photo
 from workers.vision.geometry import box_transforms, squared
 from workers.vision.photo import Photo
 
@@ -65,9 +66,8 @@ def failed_photos(view: View, reason: Failure, limit: int) -> FailedPhotos:
     return FailedPhotos(total=total, photos=[FailedPhoto(**row) for row in rows])
 
 
-def _first(view: View, table: TableName, columns: list[str], column: str, value: str, count: int) -> Iterator[Row]:
-    parts: Iterator[pa.Table] = view.scan(table, columns)
-    while count > 0 and (rows := next(parts, None)) is not None:
-        found = rows.filter(pc.equal(rows[column], str(value)))[:count]
-        count -= len(found)
-        yield from found.to_pylist()
+def _first(view: View, table: TableName, columns: list[str], column: str, value: str, count: int) -> list[Row]:
+    found, parts = ADDRESS.empty_table(), view.scan(table, [column])
+    while len(found) < count and (rows := next(parts, None)) is not None:
+        found = pa.concat_tables([found, rows.filter(pc.equal(rows[column], str(value))).select(ADDRESS.names)])[:count]
+    return list(view.at(table, ints(found, "key"), ints(found, "serial"), columns).to_pylist())

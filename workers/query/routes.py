@@ -10,7 +10,6 @@ from pydantic import BaseModel
 from starlette.concurrency import run_in_threadpool
 
 from index.search.filters import Filter
-from index.status import gallery_status
 from index.store import inbox
 from index.store.audit import matched
 from index.store.labels import identity_name
@@ -20,8 +19,9 @@ from index.upkeep.erasure import Target
 from schemas.api import MAX_LISTED, Accepted, ErrorBody, Face, FaceList, FailedPhotos, Identity
 from schemas.errors import InputError, PhotoError, TooLargeError
 from schemas.options import Failure, Rejection
-from schemas.results import Comparison, FaceResult, QueryResult, Receipt, SearchResults, Status
+from schemas.results import Comparison, FaceResult, QueryResult, Receipt, SearchResults
 from schemas.settings import MAX_K
+from schemas.summaries import Status
 from workers.query import bodies, records
 from workers.query.gate import route_of
 from workers.query.probes import compare_photos, search_photos
@@ -40,11 +40,13 @@ class _Asking(BaseModel):
     k: Annotated[int | None, Query(ge=1, le=MAX_K, description="Hits for each face. Default: 10.")] = None
     fpir: Annotated[float | None, Query(gt=0, lt=1, description="The share of strangers that may match.")] = None
     identity: Annotated[list[str], Query(description="Search only these identities.")] = []
-    prefix: Annotated[str, Query(description="Search only photos whose path or URI starts with this.")] = ""
+    prefix: Annotated[
+        list[str], Query(description="Search only photos whose path or URI starts with one of these.")
+    ] = []
     per_identity: Annotated[bool, Query(description="One hit for each identity.")] = False
 
     def of(self, service: Service) -> Asked:
-        only = Filter(tuple(map(identity_name, self.identity)), self.prefix)
+        only = Filter(tuple(map(identity_name, self.identity)), tuple(filter(None, self.prefix)))
         return Asked(self.k or service.settings.k, self.fpir or service.settings.fpir, only, self.per_identity)
 
 
@@ -55,7 +57,7 @@ Asking = Annotated[_Asking, Query()]
 async def search(request: Request, asking: Asking) -> Response:
     """Search every face in a photo, the main face first."""
     service = _service(request)
-    ((name, data),) = await bodies.photos_of(request, "image")
+    ((name, data),) = await bodies.photos_in(request, "image")
     serving = service.current()
     faces = _within_limits(await service.faces_in(serving, data))
     found = await service.search(serving, asking.of(service), faces.vectors) if isinstance(faces, Faces) else []
@@ -75,7 +77,7 @@ async def search_vectors(request: Request, asking: Asking) -> Response:
     serving = service.current()
     arguments = body, asking.of(service), serving.searcher.snapshot.recipe.dimension
     small = len(body) <= _SMALL_BODY
-    vectors, asked = bodies.vectors_of(*arguments) if small else await run_in_threadpool(bodies.vectors_of, *arguments)
+    vectors, asked = bodies.vectors_in(*arguments) if small else await run_in_threadpool(bodies.vectors_in, *arguments)
     found = await service.search(serving, asked, vectors)
     return await _answer(
         request, [QueryResult(query=f"vectors[{row}]", faces=[each]) for row, each in enumerate(found)]
@@ -86,7 +88,7 @@ async def search_vectors(request: Request, asking: Asking) -> Response:
 async def compare(request: Request, fmr: Annotated[float | None, Query(gt=0, lt=1)] = None) -> Comparison:
     """Say whether the main faces of two photos are the same person. `fmr` is the share of others that may match."""
     service = _service(request)
-    photos = await bodies.photos_of(request, "a", "b")
+    photos = await bodies.photos_in(request, "a", "b")
     serving = service.current()
     found = list(map(_within_limits, await asyncio.gather(*(service.faces_in(serving, data) for _, data in photos))))
     _record(request, [])
@@ -127,7 +129,7 @@ def identity(request: Request, name: str, limit: Limit = MAX_LISTED) -> Identity
 
 @router.get("/status")
 def status(request: Request) -> Status:
-    return gallery_status(_view(request), _service(request).settings.fpir)
+    return _service(request).status(_view(request))
 
 
 @router.get("/rejections/{reason}")

@@ -1,5 +1,6 @@
 """What the query worker does for its routes: batching requests into the networks and the index."""
 
+import itertools
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -9,17 +10,21 @@ from typing import NamedTuple
 import numpy as np
 
 from index.search.filters import Filter
+from index.status import gallery_status
 from index.store.audit import AuditLog
 from index.store.job import Job
+from index.store.view import View
 from index.upkeep.erasure import Target, erase
 from schemas.arrays import Floats
 from schemas.errors import FacedexError, InputError, PhotoError, UnavailableError
 from schemas.results import FaceResult, Receipt
 from schemas.settings import Settings
+from schemas.summaries import Status
 from workers.query.erasing import receipt_for, require_found
 from workers.query.lanes import Lane
 from workers.query.live import LiveGallery, Serving
 from workers.query.metrics import Metrics
+from workers.query.probes import Probes
 from workers.vision.pipeline import Faces
 
 _PHOTOS_AT_ONCE = 8
@@ -27,7 +32,6 @@ _QUERIES_AT_ONCE = 256
 _QUICK_HITS = 2000  # a request for more goes in the bulk lane, where it holds up no small one
 _AUDIT_SECONDS = 1
 _MOST_UNAUDITED = 100_000  # requests
-_VECTORS_ONLY = "This gallery's vectors were imported without a model, so it answers vectors only."
 
 
 class Asked(NamedTuple):
@@ -50,6 +54,7 @@ class Service:
         self.gallery, self.settings = gallery, settings
         self.audit = AuditLog(gallery.objects)
         self.metrics = Metrics(gallery)
+        self._status: Status | None = None
         self._photos = Lane(self._embed, _PHOTOS_AT_ONCE)
         self._quick, self._bulk = Lane(self._search, _QUERIES_AT_ONCE), Lane(self._search, 1)
 
@@ -59,12 +64,20 @@ class Service:
         return self.gallery.current()
 
     async def faces_in(self, serving: Serving, photo: bytes) -> Faces | PhotoError:
-        (faces,) = await self._photos((serving, photo))
-        return faces
+        if not serving.probes:
+            raise InputError("This gallery's vectors were imported without a model, so it answers vectors only.")
+        return await self._photos((serving.probes, photo))
 
     async def search(self, serving: Serving, asked: Asked, vectors: Floats) -> list[FaceResult]:
         lane = self._quick if len(vectors) * asked.k <= _QUICK_HITS else self._bulk
         return await lane(_Query(serving, asked, vectors))
+
+    def status(self, view: View) -> Status:
+        """Counting identities reads up to millions of rows, so it is done once for each commit."""
+        status = self._status
+        if not status or status.commits != view.snapshot.version:
+            self._status = status = gallery_status(view, self.settings.fpir)
+        return status
 
     def erase(self, target: Target, what: str, record: Callable[[list[str]], None]) -> Receipt:
         with Job(self.gallery.objects) as job:
@@ -95,14 +108,11 @@ class Service:
             stopping.set()
             self.audit.flush()
 
-    def _embed(self, requests: list[tuple[Serving, bytes]]) -> Sequence[tuple[Faces | PhotoError] | Exception]:
-        """A photo's error is a result, so each is wrapped."""
-        results: list[tuple[Faces | PhotoError] | Exception] = [InputError(_VECTORS_ONLY)] * len(requests)
-        for probes in filter(None, {serving.probes for serving, _ in requests}):
-            places = [place for place, (serving, _) in enumerate(requests) if serving.probes is probes]
-            with self.metrics.stage("embed"):
-                for place, faces in zip(places, probes.of_bytes(requests[place][1] for place in places), strict=True):
-                    results[place] = (faces,)
+    def _embed(self, requests: list[tuple[Probes, bytes]]) -> list[Faces | PhotoError]:
+        results = []
+        with self.metrics.stage("embed"):
+            for probes, alike in itertools.groupby(requests, lambda request: request[0]):  # two, as a model changes
+                results += probes.of_bytes(photo for _, photo in alike)
         return results
 
     def _search(self, queries: list[_Query]) -> Sequence[list[FaceResult]]:

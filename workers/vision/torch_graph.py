@@ -16,18 +16,19 @@ from schemas.errors import ModelError
 
 Attributes = dict[str, Any]
 
-# The inputs, from this position on, that say how to compute and are no weights. They stay plain lists.
-_SETTINGS_FROM = {
-    "Reshape": 1,
-    "Resize": 1,
-    "Slice": 1,
-    "Pad": 1,
-    "Clip": 1,
-    "Squeeze": 1,
-    "Unsqueeze": 1,
-    "Dropout": 1,
+# The inputs of these, but for the first, say how to compute and are no weights. They stay plain lists.
+_WITH_SETTINGS = {
+    "Clip",
+    "Dropout",
+    "Pad",
+    "ReduceL2",
+    "ReduceMean",
+    "Reshape",
+    "Resize",
+    "Slice",
+    "Squeeze",
+    "Unsqueeze",
 }
-_SETTINGS_FROM |= {"ReduceL2": 1, "ReduceMean": 1}
 
 
 class TorchGraph(nn.Module):
@@ -58,7 +59,7 @@ class TorchGraph(nn.Module):
             for position, name in enumerate(inputs):
                 if name not in arrays:
                     continue
-                if position >= _SETTINGS_FROM.get(kind, 99) or arrays[name].dtype.kind != "f":
+                if (position and kind in _WITH_SETTINGS) or arrays[name].dtype.kind != "f":
                     self._settings[name] = arrays[name].tolist()
                 elif name not in self._weights:
                     self._weights[name] = f"weight_{len(self._weights)}"

@@ -1,4 +1,4 @@
-"""What `train` takes and reports."""
+"""What `train` takes, and what it and `evaluate` report."""
 
 from pydantic import BaseModel, Field
 
@@ -40,3 +40,31 @@ class TrainSummary(BaseModel):
     labels_dropped: list[str]
     losses: list[float]
     seconds: float
+
+
+class HardCase(BaseModel):
+    probes: int
+    right: float  # the share accepted, or ranked first
+
+
+class PairScores(BaseModel):
+    accuracy: float
+    accuracy_deviation: float  # between folds
+    threshold: float
+    tar_at_far: dict[str, float]
+    pairs: int
+    photos_missed: int
+    hard_cases: dict[str, HardCase]
+
+
+class IdentifyScores(BaseModel):
+    rank1: float
+    rank_k: dict[str, float]
+    tpir_at_fpir: dict[str, float]
+    people: int
+    probes: int
+    distractors: int
+    synthetic_distractors: int
+    distractors_dropped: int
+    photos_missed: int
+    hard_cases: dict[str, HardCase]

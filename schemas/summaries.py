@@ -1,0 +1,170 @@
+"""What commands and flows report of their work and of a gallery. These shapes are the public interface."""
+
+from pydantic import BaseModel
+
+from schemas.options import Quality
+from schemas.results import Threshold
+
+
+class IngestSummary(BaseModel):
+    photos_seen: int = 0
+    photos_processed: int = 0  # those that failed included
+    photos_embedded: int = 0  # the others failed to be read, or were copies
+    photos_unchanged: int = 0
+    photos_deleted: int = 0
+    deletions_withheld: str | None = None  # why photos that the source lacks were kept
+    photos_relabelled: int = 0
+    photos_without_faces: int = 0
+    photos_failed: int = 0
+    faces_accepted: int = 0
+    faces_rejected: int = 0
+    faces_erased_before: int = 0
+    failures: dict[str, int] = {}
+    rejections: dict[str, int] = {}
+    files_skipped: dict[str, int] = {}
+    labels_unmatched: int = 0
+    seconds: float = 0
+
+
+class ImportSummary(BaseModel):
+    faces_accepted: int = 0
+    faces_already_present: int = 0
+    faces_relabelled: int = 0
+    faces_erased_before: int = 0
+    seconds: float = 0
+
+
+class ExportSummary(BaseModel):
+    file: str
+    rows: int
+
+
+class ReindexSummary(BaseModel):
+    faces: int
+    shards: int
+    shards_built: int
+    shards_reused: int  # left whole by a build that was stopped
+    retrained: bool
+    index: str
+    lists: int
+    probes: int
+    recall: float
+    seconds: float
+
+
+class LabelSummary(BaseModel):
+    identity: str | None
+    faces_labelled: int
+
+
+class Misfit(BaseModel):
+    """A face that is unlike the others of its identity."""
+
+    face_id: str
+    photo: str
+    identity: str
+    score: float
+    suggested: str | None = None
+
+
+class SamePerson(BaseModel):
+    identities: tuple[str, str]
+    score: float
+
+
+class CleanupSummary(BaseModel):
+    dry_run: bool = False
+    faces_examined: int = 0
+    all_examined: bool = True
+    duplicates_folded: int = 0
+    deleted_photos_expired: int = 0
+    identities_removed: int = 0
+    files_merged: int = 0
+    files_rewritten: int = 0
+    shards_rewritten: int = 0
+    files_deleted: int = 0
+    files_kept: int = 0  # replaced, and within the grace time or held by a job or reader
+    jobs_revoked: int = 0
+    erasures_purged: bool = True
+    misfit_faces: list[Misfit] = []
+    same_person: list[SamePerson] = []
+    seconds: float = 0
+
+
+class CheckSummary(BaseModel):
+    ok: bool
+    problems: list[str]
+    commits: int
+    files: int
+
+
+class MigrateSummary(BaseModel):
+    model: str
+    faces_embedded: int
+    seconds: float
+
+
+class Addresses(BaseModel):
+    query_worker: str | None = None
+    prefect: str | None = None
+    prefect_login: str | None = None
+    ray: str | None = None
+    watching: str | None = None
+
+
+class Plan(BaseModel):
+    """Sizes are arithmetic. Time and throughput are estimates for all nodes together."""
+
+    faces: int
+    dimension: int
+    lists: int
+    code_bytes: int
+    shards: int
+    nodes: int
+    node_memory_bytes: int
+    node_cores: int
+    ram_bytes: int
+    disk_bytes: int
+    build_seconds: float
+    queries_per_second: float
+
+
+class Status(Threshold):
+    gallery: str
+    format: int
+    commits: int
+    model: str | None
+    dimension: int
+    quality: Quality
+    photos: int
+    photos_by_status: dict[str, int]
+    deleted_photos: int  # still recoverable
+    faces: int
+    duplicate_faces: int  # of those, copies that another stands for
+    identities: int
+    identities_estimated: bool  # from a sample, in a gallery of millions of photos
+    unindexed_faces: int
+    shards: int
+    index: str
+    recall: float | None
+    true_match_rate: float | None  # the share of searches for an enrolled person that should match
+    failures: dict[str, int]
+    rejections: dict[str, int]
+    erasures_purged: bool
+
+
+class DemoAnswer(BaseModel):
+    photo: str
+    expected: str
+    found: str | None = None
+    score: float = 0
+    match: bool = False
+
+
+class DemoSummary(BaseModel):
+    ingest: IngestSummary
+    reindex: ReindexSummary
+    answers: list[DemoAnswer]
+    held_out: int
+    correct: int
+    seconds: float
