@@ -20,6 +20,7 @@ _LEAST_CODED = 128  # dimensions; fewer save nothing, and lose faces that are un
 _HELD_OUT = 32  # one face in so many, to learn how far from a centroid faces usually lie
 _REMOTE_SPREADS, _REMOTE_LISTS = 2.5, 4
 _LEAST_MEMBERS = 4  # of a list in the sample; a centroid of fewer would be one person's vector, beyond erasure
+_WORTH_NUMPY = 256  # queries
 _ROUNDS = 4  # of k-means; faces form no tight clusters, so more gain nothing
 
 
@@ -50,12 +51,16 @@ class Quantizer:
     def further_lists(self, projected: Floats, nearest: Ints) -> tuple[Ints, Ints]:
         """Rows, and more lists to store each in. A face unlike most of the gallery would be missed in just one."""
         remote = np.flatnonzero(np.einsum("ij,ij->i", projected, self.centroids[nearest]) < self.remote)
-        lists = faiss.knn(projected[remote], self.centroids, _REMOTE_LISTS, faiss.METRIC_INNER_PRODUCT)[1]
+        lists = self.probe(projected[remote], _REMOTE_LISTS)[1]
         further = lists != nearest[remote, None]
         return remote[np.nonzero(further)[0]], lists[further]
 
     def probe(self, projected: Floats, count: int) -> tuple[Floats, Ints]:
-        """The scores and numbers of the lists that each query scans, in no order."""
+        """The scores and numbers of the lists that each query scans, in no stated order."""
+        # FAISS sorts them, which is slow for a large share. NumPy wakes threads that then spin beside a short scan.
+        if len(projected) < _WORTH_NUMPY or 4 * count < len(self.centroids):
+            scores, lists = faiss.knn(projected, self.centroids, count, faiss.METRIC_INNER_PRODUCT)
+            return scores, lists
         scores = projected @ self.centroids.T
         lists = np.argpartition(scores, -count, axis=1)[:, -count:]
         return np.take_along_axis(scores, lists, axis=1), np.ascontiguousarray(lists)

@@ -1,9 +1,11 @@
 """Searching some or all shards of a release within one process."""
 
+import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
 import faiss
 import numpy as np
@@ -21,7 +23,8 @@ from schemas.log import Shard
 
 _EXACT_ROWS = 20_000  # a filter that leaves no more than this of a shard is cheaper to search exactly
 _MOST_CANDIDATES = 1 << 15
-_HELD_VALUES = 1 << 23  # list scores or candidates, over the queries that are searched together
+_TOGETHER = 1 << 19  # lists or candidates, over the queries that are searched together
+_HELD_CANDIDATES = 1 << 25  # over those that fetch more
 _WORTH_A_CORE = 256  # queries
 _PARALLEL_LOADS = 4
 
@@ -51,12 +54,12 @@ class ShardSet:
         if count != len(died):
             dead = np.union1d(self._dead_at_first, died)
             self._last_dead = len(died), dead
-        widest = max(len(self._quantizer.centroids) if self._quantizer else 0, 4 * k)
-        step = max(1, _HELD_VALUES // widest)
+        # Queries that are searched together share the reading of a list.
+        step = max(1, _TOGETHER // max(4 * k, self._probes(only)))
         cores = faiss.omp_get_max_threads()
         if self._quantizer and cores > 1 and len(queries) >= cores * _WORTH_A_CORE:
             # A share each, start to finish. Left to FAISS's threads, all but one core would idle between its scans.
-            shares = np.array_split(queries, cores * -(-len(queries) // min(step, 2 * cores * _WORTH_A_CORE)))
+            shares = np.array_split(queries, cores * -(-len(queries) // (cores * step)))
             one_each = threadpool_limits(1, user_api="blas")  # or NumPy's threads spin while FAISS needs the cores
             with one_each, ThreadPoolExecutor(cores, initializer=faiss.omp_set_num_threads, initargs=(1,)) as threads:
                 parts = list(threads.map(lambda share: self._ranked(share, k, only, dead), shares))
@@ -64,48 +67,51 @@ class ShardSet:
             parts = [self._ranked(queries[at : at + step], k, only, dead) for at in range(0, len(queries), step)]
         return Neighbours.among(Ranking(*map(np.vstack, zip(*parts, strict=True))), self._faces)
 
+    def _probes(self, only: Filter) -> int:
+        return int(min(self._tuning.probes, only.most_lists)) if self._tuning else 0
+
     def _ranked(self, queries: Floats, k: int, only: Filter, dead: Ints) -> Ranking:
         pairs = list(zip(self._shards, self._masks(only), strict=True))
         if only.exhaustive or not (self._quantizer and self._tuning):
             rankings = [shard.search_exactly(queries, k, dead, allowed) for shard, allowed in pairs]
         else:
             projected = self._quantizer.project(queries)
-            probes = int(min(self._tuning.probes, only.most_lists))
+            probes = self._probes(only)
             lists = self._quantizer.probe(projected, probes)
             count = max(round(self._tuning.candidates * (probes / self._tuning.probes) ** 0.5), 2 * k)
-            rankings = [
-                self._in_shard(shard, allowed, dead, queries, projected, lists, count, k) for shard, allowed in pairs
-            ]
+            asked = _Asked(queries, projected, lists, count, k, 0 if only.least_score > -math.inf else k)
+            rankings = [_in_shard(shard, allowed, dead, asked) for shard, allowed in pairs]
         return merged(rankings, self._firsts, k).reaching(only.least_score)
 
-    def _in_shard(
-        self,
-        shard: OpenShard,
-        allowed: Mask | None,
-        dead: Ints,
-        queries: Floats,
-        projected: Floats,
-        lists: Lists,
-        count: int,
-        k: int,
-    ) -> Ranking:
-        """Fetch more candidates for as long as too many of them are dead or filtered out."""
-        scores, rows = np.empty((len(queries), k), np.float32), np.empty((len(queries), k), np.int64)
-        short = np.arange(len(queries))
-        fetched = count
-        narrow = allowed is not None and allowed.sum() <= _EXACT_ROWS
-        while len(short) and not narrow and fetched <= min(_MOST_CANDIDATES, _HELD_VALUES * 4 // len(short)):
-            found = shard.candidates(projected[short], (lists[0][short], lists[1][short]), fetched)
-            found = shard.without(found, dead, allowed)
-            enough = (found >= 0).sum(axis=1) >= max(k, count // 2)
-            found, done = _packed(found[enough], count), short[enough]
-            scores[done], rows[done] = shard.rescored(queries[done], found, k)
-            if (repeats := rows[done, -1] < 0).any():  # so many candidates were the same faces that k are not left
-                enough[np.flatnonzero(enough)[repeats]], count = False, 4 * count
-            short, fetched = short[~enough], fetched * 8
-        if len(short):
-            scores[short], rows[short] = shard.search_exactly(queries[short], k, dead, allowed)
-        return Ranking(scores, rows)
+
+class _Asked(NamedTuple):
+    queries: Floats
+    projected: Floats
+    lists: Lists
+    candidates: int
+    k: int
+    least_hits: int  # if the lists hold fewer, the shard is searched exactly
+
+
+def _in_shard(shard: OpenShard, allowed: Mask | None, dead: Ints, asked: _Asked) -> Ranking:
+    """Fetch more candidates while too many are dead, filtered out or the same face, and the lists have more."""
+    queries, projected, lists, count, k, least_hits = asked
+    scores, rows = np.full((len(queries), k), -np.inf, np.float32), np.full((len(queries), k), -1)
+    short, fetched = np.arange(len(queries)), count
+    narrow = allowed is not None and np.count_nonzero(allowed) <= _EXACT_ROWS
+    while len(short) and not narrow and fetched <= min(_MOST_CANDIDATES, _HELD_CANDIDATES // len(short)):
+        found = shard.candidates(projected[short], (lists[0][short], lists[1][short]), fetched)
+        spent, found = found[:, -1] < 0, shard.without(found, dead, allowed)
+        enough = spent | ((found >= 0).sum(axis=1) >= max(k, count // 2))
+        done = short[enough]
+        scores[done], rows[done] = shard.rescored(queries[done], _packed(found[enough], count), k)
+        if (repeats := enough & ~spent & (rows[short, -1] < 0)).any():
+            enough, count = enough & ~repeats, 4 * count
+        short, fetched = short[~enough], fetched * 8
+    short = np.union1d(short, np.flatnonzero((rows >= 0).sum(axis=1) < least_hits))
+    if len(short):
+        scores[short], rows[short] = shard.search_exactly(queries[short], k, dead, allowed)
+    return Ranking(scores, rows)
 
 
 def _packed(rows: Ints, count: int) -> Ints:

@@ -12,6 +12,7 @@ from index.search import gpu, quantizer
 from index.search.filters import Filter
 from index.search.quantizer import Quantizer
 from index.search.shard import OpenShard, scan
+from index.search.shard_set import ShardSet
 from index.store.blobs import local_blob
 from index.store.job import Job
 from index.store.objects import open_objects
@@ -136,6 +137,15 @@ def test_a_rewritten_shard_keeps_its_faces_codes_under_their_new_rows(copy, cach
     assert build(copy, most_dead=0).shards_built == 2
     assert codes_by_photo() == {entry for entry in before if entry[0] not in gone}
     assert rows_found(copy, VECTORS[1::500]).ravel().tolist() == list(range(1, SIZE, 500))
+
+
+def test_a_shard_whose_lists_hold_few_faces_is_scanned_once_and_still_gives_k_hits(copy, monkeypatch):
+    add(copy, FACES.strangers(12), first=SIZE)
+    build(copy)
+    small, scans, real = view_of(copy).snapshot.release.shards[-1], [], OpenShard.candidates
+    monkeypatch.setattr(OpenShard, "candidates", lambda *arguments: scans.append(1) or real(*arguments))
+    found = ShardSet(view_of(copy), [small], Path()).search(PROBES[:50], 12, Filter())
+    assert (small.faces, len(scans), (found.ranking.rows >= 0).all()) == (12, 1, True)
 
 
 def test_a_face_removed_during_a_build_stays_removed(copy):
