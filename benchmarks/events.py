@@ -195,7 +195,8 @@ def listing(photos, pack, stack):
             query = dict(parse_qsl(urlsplit(self.path).query))
             start = bisect.bisect(keys, query.get("start-after", ""))
             items = (
-                f"<Contents><Key>{key}</Key><Size>9</Size><ETag>v</ETag></Contents>"
+                f"<Contents><Key>{key}</Key><LastModified>2026-01-02T03:04:05.000Z</LastModified><ETag>v</ETag>"
+                "<Size>9</Size><StorageClass>STANDARD</StorageClass></Contents>"
                 for key in keys[start : start + 1000]
             )
             more = start + 1000 < len(keys) and "delimiter" not in query

@@ -6,7 +6,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 from prefect import flow
@@ -112,16 +112,18 @@ def embed_batch(actors: "PhotoActors", assignment: Assignment, batch: list[Pendi
 
 
 def _work_through(pending: Pending, assignment: Assignment, ledger: Ledger, upkeep: Upkeep, settings: Settings) -> None:
-    rounds = pending.rounds()
-    if not (first := next(rounds, None)):
+    rounds, snapshot = pending.rounds(), assignment.view.snapshot
+    first = cache(lambda: list(itertools.islice(rounds, 1)))
+    # A run with nothing to do never loads Ray. A gallery's first has work, so Ray starts while a bucket is listed.
+    if (snapshot.table("photos") or not assignment.source.is_remote) and not first():
         return
-    from workers.cluster.photo_actors import photo_actors  # a run with nothing to do never loads Ray
+    from workers.cluster.photo_actors import photo_actors
 
-    with (
-        photo_actors(assignment.view.snapshot.recipe, settings, first.size if first.last else math.inf) as actors,
-        ledger,
-    ):
-        for photos, count, _ in itertools.chain([first], rounds):
+    def photos_in_all() -> float:
+        return sum(each.size if each.last else math.inf for each in first())
+
+    with photo_actors(snapshot.recipe, settings, photos_in_all) as actors, ledger:
+        for photos, count, _ in itertools.chain(first(), rounds):
             backlog = Backlog(photos, count, actors.size)
             with progress("photos", count) as advance:
                 for result in in_flight(partial(embed_batch, actors, assignment), backlog.take, actors.size + 1):

@@ -103,5 +103,5 @@ class Intake:
             self._warm_up()
 
     def _warm_up(self) -> None:
-        with photo_actors(Log(self._objects).require().recipe, self._settings, 0) as actors:
+        with photo_actors(Log(self._objects).require().recipe, self._settings, lambda: 0) as actors:
             actors.wait_until_started()

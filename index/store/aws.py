@@ -4,10 +4,13 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import datetime
 from functools import lru_cache
 from typing import Any
 
 import boto3
+import botocore.session
+import botocore.utils
 from boto3.exceptions import Boto3Error
 from botocore import exceptions as boto
 from botocore.config import Config
@@ -53,7 +56,7 @@ def aws_errors(attempt: str) -> Iterator[None]:
 
 def aws_client(service: str) -> Any:
     with _making_client:
-        return _client_for(service, tuple(item for item in os.environ.items() if item[0].startswith("AWS_")))
+        return _client_for(service, tuple((name, os.environ[name]) for name in os.environ if name.startswith("AWS_")))
 
 
 @lru_cache(maxsize=2)
@@ -65,9 +68,19 @@ def _client_for(service: str, environment: tuple[tuple[str, str], ...]) -> Any:
         max_pool_connections=48,
         request_checksum_calculation="when_required",
     )
-    client = boto3.Session().client(service, config=config)  # type: ignore[call-overload]
+    session = botocore.session.get_session()
+    session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=_timestamp)
+    client = boto3.Session(botocore_session=session).client(service, config=config)  # type: ignore[call-overload]
     client.meta.events.register("before-send.s3.PutObject", _send_at_once)
     return client
+
+
+def _timestamp(value: str) -> datetime:
+    """A listing has one for each key, and botocore's own parser would take most of its time."""
+    try:
+        return datetime.fromisoformat(value)
+    except (TypeError, ValueError):
+        return botocore.utils.parse_timestamp(value)
 
 
 def _send_at_once(request: Any, **_: object) -> None:

@@ -38,10 +38,11 @@ class PhotoActors:
 
 
 @contextmanager
-def photo_actors(recipe: Recipe, settings: Settings, photos: float) -> Iterator[PhotoActors]:
+def photo_actors(recipe: Recipe, settings: Settings, photos: Callable[[], float]) -> Iterator[PhotoActors]:
+    """`photos` says how many are coming, and is asked once Ray is running."""
     with runtime.connected():
         assert recipe.model
-        most = math.inf if settings.warm_actors else photos / _PHOTOS_AN_ACTOR
+        most = math.inf if settings.warm_actors else photos() / _PHOTOS_AN_ACTOR
         places = places_for(settings, most, recipe.model.fingerprint)
         with ActorPool(partial(_worker, recipe, settings.model), places) as pool:
             yield PhotoActors(pool, settings.photo_timeout)
