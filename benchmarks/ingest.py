@@ -46,10 +46,13 @@ def facedex(photos, models):
             source = Path(folder, "photos")
             source.mkdir()
             for number, photo in enumerate(some):
-                (source / f"{number:06d}.jpg").symlink_to(photo)
+                # Padded after the image's end, or a photo that repeats would be embedded only once.
+                (source / f"{number:06d}.jpg").write_bytes(photo.read_bytes() + bytes(number))
+            os.sync()
             started = time.perf_counter()
-            ingest.fn(str(source), f"{folder}/gallery", str(models / "mobilefacenet"))
+            summary = ingest.fn(str(source), f"{folder}/gallery", str(models / "mobilefacenet"))
             seconds = time.perf_counter() - started
+            assert summary.photos_embedded == len(some)
             view, boxes = View.open(f"{folder}/gallery"), [[] for _ in some]
             for rows in view.scan("faces", ["photo", "box", "rejected"]):
                 for row in rows.to_pylist():
