@@ -16,7 +16,8 @@ from schemas.settings import Settings
 from workers.cluster.mapping import cluster_map
 from workers.enrolment import gallery_pack, snapshot_or_blank
 from workers.learning.dataset import Dataset, split
-from workers.learning.pack_writing import describe
+from workers.learning.metrics import stranger_scores
+from workers.learning.pack_writing import describe, describe_strangers
 from workers.learning.protocols import by_person
 from workers.learning.tuning import Tuner, embedded
 from workers.learning.validation import scores_of
@@ -69,10 +70,9 @@ def train(photos: Path, out: Path, options: TrainOptions, settings: Settings, fo
     describe(draft, out.name, layout, pack.yunet.fetch(settings.cache) if pack.yunet else None)
 
     # Scored as it will be used: loaded from its folder.
-    trained = Embedder(find_pack(str(draft)), engine, settings.cache)
-    before, after = (
-        scores_of(each, people[unseen]) for each in (data.vectors[unseen], embedded(trained, data.crops, unseen))
-    )
+    vectors = embedded(Embedder(find_pack(str(draft)), engine, settings.cache), data.crops, unseen)
+    before, after = scores_of(data.vectors[unseen], people[unseen]), scores_of(vectors, people[unseen])
+    describe_strangers(draft, stranger_scores(vectors, people[unseen]))
     better = after.rank1 >= before.rank1 and after.rank1 + after.tar > before.rank1 + before.tar
     if better or force:
         draft.replace(out)

@@ -46,6 +46,7 @@ class Model(Record):
     location: str  # what --model takes
     layout: str
     fingerprint: str
+    strangers: tuple[float, float] | None = None  # if the pack says: the mean and deviation of their atanh(score)
 
 
 class Recipe(Record):

@@ -75,7 +75,13 @@ def snapshot_or_blank(settings: Settings) -> Snapshot:
 
 
 def model_of(pack: Pack) -> Model:
-    return Model(name=pack.name, location=pack.location, layout=pack.layout, fingerprint=pack.fingerprint())
+    return Model(
+        name=pack.name,
+        location=pack.location,
+        layout=pack.layout,
+        fingerprint=pack.fingerprint(),
+        strangers=pack.strangers,
+    )
 
 
 def _first_recipe(settings: Settings, imported_dimension: int | None) -> Recipe:

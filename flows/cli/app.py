@@ -4,6 +4,7 @@ import atexit
 import gc
 import logging
 import sys
+from typing import Annotated
 
 import typer
 
@@ -35,6 +36,21 @@ app.command()(serving.deployments)
 app.command()(learning.train)
 app.command()(learning.migrate)
 app.add_typer(evaluating.app, name="evaluate")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"facedex {version('facedex')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 def main(command: str | None = None) -> None:

@@ -36,7 +36,8 @@ def show(result: "BaseModel", as_json: bool) -> None:
 
 
 def _figure_lines(result: "BaseModel") -> Iterator[str]:
-    figures = {name: value for name, value in result.model_dump().items() if value not in (None, {}, [])}
+    fields = sorted(result.model_dump().items(), key=lambda field: field[0].startswith("threshold"))
+    figures = {name: value for name, value in fields if value not in (None, {}, [])}
     labels = {name: name.removesuffix("_bytes" if name != "code_bytes" else "").replace("_", " ") for name in figures}
     width = max(map(len, labels.values()))
     for name, value in figures.items():

@@ -20,7 +20,7 @@ _ROW_BYTES = 140  # id, path, identity and box
 _USABLE_MEMORY = 0.6  # the rest is for the tail, the networks and the page cache
 
 # Rates of one AMD EPYC (Zen 3) core in `python -m benchmarks.index`; they only feed the estimates.
-_BUILD_SECONDS_A_VALUE = 1.2e-7
+_BUILD_SECONDS_A_FACE, _BUILD_SECONDS_A_VALUE = 4e-5, 9e-8
 _CODES_A_SECOND = 5e8
 _SHARE_AT_4096_LISTS = 0.3
 
@@ -66,6 +66,6 @@ def plan_for(faces: int, dimension: int, memory: int, cores: int, shard_size: in
         node_cores=cores,
         ram_bytes=ram,
         disk_bytes=faces * (2 * dimension + _ROW_BYTES) + (ram if lists else 0),
-        build_seconds=round(faces * dimension * _BUILD_SECONDS_A_VALUE / (cores * nodes), 1),
+        build_seconds=round(faces * (_BUILD_SECONDS_A_FACE + dimension * _BUILD_SECONDS_A_VALUE) / (cores * nodes), 1),
         queries_per_second=round(_CODES_A_SECOND * cores * nodes / (faces * share), 1),
     )

@@ -5,7 +5,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from index.search.thresholds import POWER
+from index.search.thresholds import POWER, stretch
 from schemas.arrays import Floats, Ints, Mask
 from schemas.log import Calibration
 
@@ -44,7 +44,7 @@ def fit_strangers(vectors: Floats, labels: Ints) -> Calibration | None:
 
 def _low_link(scores: Floats) -> float:
     """A rough threshold from the least typical probes, which even a person who fills the gallery cannot raise."""
-    low, middle = np.quantile(_stretched(scores[:, :: 1 + scores.shape[1] // 1000]), [0.16, 0.5], axis=1)
+    low, middle = np.quantile(stretch(scores[:, :: 1 + scores.shape[1] // 1000]), [0.16, 0.5], axis=1)
     rows = np.argsort(middle)[: max(5, len(middle) // 10)]
     spread = np.median(middle[rows] - low[rows])
     return math.tanh(np.median(middle[rows]) + spread * _deviations(scores.shape[1]))
@@ -59,7 +59,7 @@ def _bulk(scores: Floats, same: Mask) -> tuple[float, float]:
     """The centre and spread of the scores between different people, counting each person once as a probe."""
     some = np.s_[:, :: 1 + scores.shape[1] // 500]
     weights = (~same[some] + 1e-9) / same.sum(axis=1, keepdims=True)
-    centre, high = _stretched(
+    centre, high = stretch(
         np.quantile(scores[some].ravel(), [0.5, 0.84], weights=weights.ravel(), method="inverted_cdf")
     )
     return float(centre), float(high - centre)
@@ -95,7 +95,7 @@ def _fit(scores: Floats, same: Mask, centre: float, by_labels: bool) -> Calibrat
     tops = np.partition(np.where(same, np.float32(-1), scores), -kept, axis=1)[:, -kept:].ravel()
     order = np.argsort(-tops)
     above = np.cumsum(np.repeat(weights / weights.sum(), kept)[order])  # strangers for each probe
-    high, low = np.maximum(0, _stretched(tops[order[np.searchsorted(above, [few, many])]]) - centre) ** POWER
+    high, low = np.maximum(0, stretch(tops[order[np.searchsorted(above, [few, many])]]) - centre) ** POWER
     scale = float(high - low) / math.log(many / few)
     return Calibration(
         basis="labels" if by_labels else "gallery",
@@ -111,8 +111,3 @@ def _people_among(photos: Ints, faces: int) -> int:
     """How many different people the probes show, given how many photos of each there are among `faces`."""
     chance = len(photos) / faces
     return round(float(((1 - (1 - chance) ** photos) / (photos * chance)).sum()))
-
-
-def _stretched(scores: Floats) -> Floats:
-    stretched: Floats = np.arctanh(np.clip(scores, -0.9999, 0.9999))
-    return stretched

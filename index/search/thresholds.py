@@ -9,6 +9,7 @@ import math
 
 import numpy as np
 
+from schemas.arrays import Floats
 from schemas.log import Calibration, Model, Snapshot
 from schemas.results import Threshold
 
@@ -21,6 +22,7 @@ _CAUTIOUS = {
     "dlib": Calibration(basis="pack", centre=1.207, location=0.11, scale=0.044),
     "facenet": Calibration(basis="pack", centre=0.02, location=0.12, scale=0.066),
 }
+_ARCFACE_DEVIATION = 0.092
 _HIGHEST = 0.9995  # a copy of the same photo still matches
 _SEEN_ENOUGH = 3  # false matches that the calibration's sample should have held at this rate
 
@@ -40,8 +42,19 @@ def score_at(calibration: Calibration, rate: float, faces: int) -> float:
     return math.tanh(calibration.centre + max(0, height) ** (1 / POWER))
 
 
+def stretch(scores: Floats) -> Floats:
+    stretched: Floats = np.arctanh(np.clip(scores, -0.9999, 0.9999))
+    return stretched
+
+
 def cautious(model: Model | None) -> Calibration:
-    return _CAUTIOUS[model.layout if model else "arcface"]
+    if not (model and model.strangers):
+        return _CAUTIOUS[model.layout if model else "arcface"]
+    # Training moves strangers' scores. A few people show the bulk of those but not the tail, so ArcFace's is widened.
+    usual, (mean, deviation) = _CAUTIOUS["arcface"], model.strangers
+    wider = max(1.0, deviation / _ARCFACE_DEVIATION) ** POWER
+    centre = max(usual.centre, mean)
+    return Calibration(basis="pack", centre=centre, location=wider * usual.location, scale=wider * usual.scale)
 
 
 def true_match_rate(snapshot: Snapshot, threshold: float) -> float | None:

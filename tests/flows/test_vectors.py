@@ -1,5 +1,6 @@
 import json
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -178,6 +179,7 @@ def test_wrong_usage_and_absent_galleries(gallery):
     assert "--k" in refusal("search", "a.jpg", "--k", 0, status=2)
     assert "either" in refusal("search", status=2)
     assert run("ingest").status == 2
+    assert run("--version")[:2] == (0, f"facedex {version('facedex')}\n")
     for command in (["status"], ["reindex"], ["search", "a.jpg"], ["export", "x.parquet"]):
         assert "no gallery" in refusal(*command)
     assert not Path(gallery).exists()

@@ -37,6 +37,15 @@ def test_a_head_makes_a_pack_that_a_gallery_can_use(photos, no_ray):
     assert [path.name for path in Path().iterdir()] == ["pack"]
     result("ingest", photos / "p3", "--model", "pack")
     assert hits(photos / "p3/1.jpg")[0]["score"] > 0.999
+
+    def matches(a, b):
+        return result(
+            "compare", save(portrait(*a), Path("a.png").absolute()), save(portrait(*b), Path("b.png").absolute())
+        )["match"]
+
+    # The head moves every score, so the untrained pack's threshold would match nobody.
+    assert sum(matches((person, 1), (person, 2)) for person in range(21, 27)) >= 4
+    assert not any(matches((person, 1), (person + 1, 2)) for person in range(21, 27))
     assert "not empty" in refusal("train", photos, "--out", "pack")
 
 

@@ -143,6 +143,7 @@ def test_a_fingerprint_follows_the_weights_and_not_their_place(tmp_path):
     ("text", "cause"),
     [
         ("name = ", "Cannot read"),
+        ('[detector]\nkind = "mtcnn"\n[embedder]\nkind = "dlib"\nfile = "e"\n[strangers]\nmean = "0"', "numbers mean"),
         ('[embedder]\nkind = "arcface"\nfile = "e.onnx"', r'kind = "yunet" or "mtcnn" under \[detector\]'),
         ('[detector]\nkind = "mtcnn"\n[embedder]\nkind = "arcface"\nfile = "gone.onnx"', "gone.onnx"),
         ('[detector]\nkind = "mtcnn"\n[embedder]\nkind = "arcface"\nfile = "pack.toml"', "not an ONNX network"),

@@ -14,6 +14,7 @@ from schemas.arrays import Floats, Ints, Mask, Pixels
 from schemas.errors import InputError
 from schemas.options import Device, Quality
 from workers.learning.embedding import Shot, bytes_of
+from workers.learning.metrics import stranger_scores
 from workers.pipelines import loaded_pipeline
 from workers.vision.embedder import FEEDS, crops_for
 from workers.vision.geometry import Detections
@@ -65,10 +66,8 @@ class Dataset:
     def misfits(self, people: Ints) -> Mask:
         """Faces that are no more like the rest of their folder than a stranger is, where that rest agrees."""
         rows = np.flatnonzero(self.usable)
-        a, b = np.random.default_rng(0).choice(rows, (2, 20_000)) if len(rows) else (rows, rows)
-        strangers = np.einsum("ij,ij->i", self.vectors[a], self.vectors[b])[people[a] != people[b]]
         wrong = np.zeros(len(people), bool)
-        if len(strangers):
+        if len(rows) and len(strangers := stranger_scores(self.vectors[rows], people[rows])):
             unfit, agreed = np.quantile(strangers, [_UNFIT, _AGREED])
             for members in np.split(rows, np.flatnonzero(np.diff(people[rows])) + 1):
                 fit = fit_scores(self.vectors[members])

@@ -6,6 +6,15 @@ import numpy as np
 
 from schemas.arrays import Floats, Ints, Mask
 
+_STRANGER_PAIRS = 100_000
+
+
+def stranger_scores(vectors: Floats, people: Ints) -> Floats:
+    """Of a seeded sample of the pairs of different people."""
+    a, b = np.random.default_rng(0).integers(len(people), size=(2, _STRANGER_PAIRS))
+    scores: Floats = np.einsum("ij,ij->i", vectors[a], vectors[b])[people[a] != people[b]]
+    return scores
+
 
 def best_threshold(scores: Floats, same: Mask) -> float:
     """The cut, halfway between two scores, that gets the most pairs right."""

@@ -8,6 +8,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from index.search.thresholds import stretch
+from schemas.arrays import Floats
 from workers.learning.joint_bayes import Head
 from workers.vision.packs import Layout
 
@@ -39,3 +41,10 @@ def describe(folder: Path, name: str, layout: Layout, yunet: Path | None) -> Non
     embedder = f'kind = "{layout}"\nfile = "{EMBEDDER}"'
     text = f"name = {json.dumps(name, ensure_ascii=False)}\n\n[detector]\n{detector}\n\n[embedder]\n{embedder}\n"
     (folder / "pack.toml").write_text(text, encoding="utf-8")
+
+
+def describe_strangers(folder: Path, scores: Floats) -> None:
+    """The threshold of a gallery that is too small to measure would otherwise be that of the untrained pack."""
+    stretched = stretch(scores)
+    with (folder / "pack.toml").open("a", encoding="utf-8") as file:
+        file.write(f"\n[strangers]\nmean = {stretched.mean():.4f}\ndeviation = {stretched.std():.4f}\n")

@@ -4,11 +4,10 @@ import numpy as np
 
 from schemas.arrays import Floats, Ints
 from schemas.learning import Scores
-from workers.learning.metrics import best_threshold
+from workers.learning.metrics import best_threshold, stranger_scores
 from workers.learning.ranks import Distractors, rank_probes
 
 _MOST_PROBES = 20_000
-_STRANGER_PAIRS = 100_000
 _FALSE_ACCEPTS = 0.001
 
 
@@ -20,9 +19,7 @@ def scores_of(vectors: Floats, people: Ints) -> Scores:
     nobody = Distractors(mates[:0], vectors[:0], 0, 0, vectors, len(mates))
     ranks = rank_probes(vectors[probes], np.searchsorted(mates, probes) - 1, vectors[mates], nobody)
 
-    a, b = random.integers(len(people), size=(2, _STRANGER_PAIRS))
-    false = np.einsum("ij,ij->i", vectors[a], vectors[b])[people[a] != people[b]]
-    true = ranks.mate_score
+    true, false = ranks.mate_score, stranger_scores(vectors, people)
     some = false[: len(true)]
     threshold = best_threshold(np.concatenate([true, some]), np.arange(len(true) + len(some)) < len(true))
     return Scores(

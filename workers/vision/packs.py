@@ -1,6 +1,7 @@
 """Packs: which detector and embedder a name or a path stands for."""
 
 import hashlib
+import math
 import tomllib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ class Pack:
     layout: Layout
     embedder: Weights
     yunet: Weights | None  # None for MTCNN, whose weights come with facenet-pytorch
+    strangers: tuple[float, float] | None = None  # the mean and deviation of atanh(score) between different people
 
     def fingerprint(self) -> str:
         detector = self.yunet.identity() if self.yunet else "mtcnn"
@@ -75,7 +77,17 @@ def _from_folder(folder: Path) -> Pack:
         layout=layout,
         embedder=LocalFile(folder / entry("embedder", "file")),
         yunet=LocalFile(folder / entry("detector", "file")) if with_yunet else None,
+        strangers=_strangers(fields["strangers"], path) if "strangers" in fields else None,
     )
+
+
+def _strangers(table: object, path: Path) -> tuple[float, float]:
+    match table:
+        case {"mean": int() | float() as mean, "deviation": int() | float() as deviation} if math.isfinite(
+            mean + deviation
+        ):
+            return mean, deviation
+    raise ModelError(f"{path} needs the numbers mean and deviation under [strangers].")
 
 
 def _yunet() -> Download:
