@@ -91,6 +91,7 @@ def main(given):
         faces = Faces(job.head.recipe.dimension)
         if given.vectors:
             command(f"import of {given.vectors:,}", "import", vector_file(faces, given.vectors))
+            Path("vectors.parquet").unlink()
         for row, vector in enumerate(faces.strangers(given.commits)):
             store(job, vector[None], np.array([10**9 + row]))
     command("ingest, nothing new", "ingest", given.photos, "--labels", "folders")
@@ -108,8 +109,9 @@ def main(given):
     with servers.query_worker() as (client, _):
         routes(client.base_url.port, photos[0], hits[0], probes[0])
     command("check", "check")
-    if not given.no_cleanup:
-        command("first cleanup", "cleanup", "--grace", "0s")
+    summary = command("first cleanup", "cleanup", "--grace", "0s")
+    print(f"{summary['faces_examined']:,} faces examined", flush=True)
+    if summary["all_examined"]:
         command("cleanup, nothing new", "cleanup")
     if given.learning:
         command("evaluate identify", "evaluate", "identify", given.photos)
@@ -124,7 +126,6 @@ if __name__ == "__main__":
     parser.add_argument("--photos", type=lambda text: Path(text).resolve(), required=True)
     parser.add_argument("--vectors", type=int, default=0, help=f"a multiple of {BLOCK}")
     parser.add_argument("--commits", type=int, default=0)
-    parser.add_argument("--no-cleanup", action="store_true")
     parser.add_argument("--learning", action="store_true", help="also evaluate, train and migrate; not with vectors")
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True)
