@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from index.search.filters import Filter
 from index.search.searcher import Searcher
@@ -25,26 +26,29 @@ _LISTS = 32  # a copy lies in one of the first few
 _DISTANCE, _DISTANCE_ALONE = 0.15, 0.02
 
 SamePicture = Callable[[Row, Row], bool | None]  # None if it cannot tell
-Pair = tuple[float, str, str]  # a score and two face ids
+_PAIRS = pa.schema([("a", pa.string()), ("b", pa.string()), ("score", pa.float32())])  # of face ids, the lower first
 
 
-def likely_copies(searcher: Searcher, faces: pa.Table) -> list[Pair]:
+def likely_copies(searcher: Searcher, faces: pa.Table) -> pa.Table:
     close = Filter(least_score=1 - _DISTANCE * _stranger_distance(searcher.snapshot), most_lists=_LISTS)
     found = searcher.nearest(vectors_of(faces, searcher.snapshot.recipe.dimension), _NEIGHBOURS, close)
     scores, rows = found.ranking
     ours, theirs = faces["face_id"].take(np.nonzero(rows >= 0)[0]), found.faces["face_id"].take(rows[rows >= 0])
-    pairs = zip(scores[rows >= 0].tolist(), ours.to_pylist(), theirs.to_pylist(), strict=True)
-    return [pair for pair in pairs if pair[1] != pair[2]]
+    pairs = [pc.min_element_wise(ours, theirs), pc.max_element_wise(ours, theirs), scores[rows >= 0]]
+    return pa.table(pairs, schema=_PAIRS).filter(pc.field("a") != pc.field("b"))
 
 
-def fold(pairs: Sequence[Pair], same_picture: SamePicture, view: View) -> tuple[Edit, int]:
+def distinct(parts: Sequence[pa.Table]) -> pa.Table:
+    """Two new faces find each other. The order stays, which keeps faces of the same files together."""
+    pairs = pa.concat_tables([_PAIRS.empty_table(), *parts]).group_by(["a", "b"], use_threads=False)
+    return pairs.aggregate([("score", "max")]).rename_columns(_PAIRS.names)
+
+
+def fold(pairs: pa.Table, same_picture: SamePicture, view: View) -> tuple[Edit, int]:
     """Counts the faces that become copies."""
     draft = Draft(view)
-    named = [
-        face
-        for record, face in draft.faces(id_ for pair in pairs for id_ in pair[1:])
-        if not record.deleted and not face["rejected"]
-    ]
+    found = draft.faces(pairs["a"].to_pylist() + pairs["b"].to_pylist())
+    named = [face for record, face in found if not record.deleted and not face["rejected"]]
     faces = {face["face_id"]: face for face in (*named, *(face for _, face in draft.with_copies(named)))}
     groups: dict[str, list[Row]] = {}
     for id_, face in faces.items():
@@ -69,8 +73,8 @@ def fold(pairs: Sequence[Pair], same_picture: SamePicture, view: View) -> tuple[
         )
 
     folded = 0
-    for _, *ids in sorted(pairs, reverse=True):
-        a, b = sorted((groups.get(id_, []) for id_ in ids), key=len)
+    for pair in pairs.sort_by([("score", "descending"), ("a", "descending"), ("b", "descending")]).to_pylist():
+        a, b = sorted((groups.get(pair[side], []) for side in "ab"), key=len)
         if a and a is not b and may_join(a, b):
             b += a
             groups.update((face["face_id"], b) for face in a)

@@ -12,7 +12,7 @@ from index.store.job import Job
 from index.store.keys import among
 from index.store.parquet import ints, kept
 from index.store.view import Stretch, View, holding
-from index.upkeep.duplicates import SamePicture, fold, likely_copies
+from index.upkeep.duplicates import SamePicture, distinct, fold, likely_copies
 from index.upkeep.review import Review
 from schemas.log import Change, Examined
 from schemas.summaries import CleanupSummary
@@ -32,11 +32,11 @@ def examine(job: Job, run: MapFunction, same_picture: SamePicture, summary: Clea
     if until == before.covers and not identities:
         return
     searcher, at_once = upkeep_searcher(view, run), _VALUES_AT_ONCE // view.snapshot.recipe.dimension
-    pairs = []
+    found = []
     for faces in _new_faces(view, before.covers, until, at_once):
         summary.faces_examined += len(faces)
         identities.update(dict.fromkeys(faces["identity"].drop_null().to_pylist()))
-        pairs += likely_copies(searcher, faces)
+        found.append(likely_copies(searcher, faces))
 
     review = Review(searcher)
     for names in in_parts(identities, _IDENTITIES_AT_ONCE):
@@ -45,9 +45,9 @@ def examine(job: Job, run: MapFunction, same_picture: SamePicture, summary: Clea
     summary.misfit_faces = sorted(review.misfits, key=lambda misfit: (misfit.suggested is None, misfit.score))
     summary.same_person = sorted(review.pairs.values(), key=lambda pair: -pair.score)
     summary.all_examined = until == view.snapshot.next_serial
-    summary.duplicates_folded = sum(
-        job.apply(partial(fold, part, same_picture)) for part in in_parts(pairs, _PAIRS_AT_ONCE)
-    )
+    pairs = distinct(found)
+    for at in range(0, len(pairs), _PAIRS_AT_ONCE):
+        summary.duplicates_folded += job.apply(partial(fold, pairs[at : at + _PAIRS_AT_ONCE], same_picture))
 
     examined = Examined(covers=until, doubted=tuple(sorted(set(review.doubted[:_MOST_DOUBTED]))))
     job.publish(lambda head: Change(examined=examined) if head.examined == before != examined else None)
