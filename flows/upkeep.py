@@ -5,11 +5,8 @@ import threading
 from concurrent.futures import Future
 
 from index.store.job import Job
-from index.store.log import Log
 from index.store.objects import Objects
-from index.store.view import View
 from index.upkeep.compaction import compact
-from schemas.log import Snapshot
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +25,7 @@ class Upkeep:
         self._tidy(finished=False)
         head = self._job.head
         # The tail may grow with the gallery, or a long backfill would spend its time on merging shards.
-        if not self._indexing and _tail(self._job.objects, head) > max(self._max_tail, head.release.faces // 4):
+        if not self._indexing and head.tail > max(self._max_tail, head.release.faces // 4):
             self._indexing = Future()
             # A daemon, so that Ctrl-C does not wait out a build. The next one reuses its finished shards.
             threading.Thread(target=self._index, args=(self._indexing,), daemon=True).start()
@@ -36,7 +33,8 @@ class Upkeep:
     def at_end(self) -> None:
         self._await_indexing()
         self._tidy(finished=True)
-        index_tail(self._job.objects, self._max_tail)
+        if self._job.head.tail > self._max_tail:
+            index_tail(self._job.objects)
 
     def _tidy(self, finished: bool) -> None:
         from index.search.calibration import recalibrate
@@ -46,7 +44,7 @@ class Upkeep:
 
     def _index(self, outcome: Future[None]) -> None:
         try:
-            index_tail(self._job.objects, self._max_tail)
+            index_tail(self._job.objects)
             outcome.set_result(None)
         except Exception as error:
             outcome.set_exception(error)
@@ -58,16 +56,10 @@ class Upkeep:
             self._job.catch_up()
 
 
-def index_tail(objects: Objects, max_tail: float) -> None:
-    """If it is longer than that. In this process, since the ingest actors hold the cluster's cores."""
-    if (tail := _tail(objects, Log(objects).require())) > max_tail:
-        from index.search.build import build_release
+def index_tail(objects: Objects) -> None:
+    """In this process, since the ingest actors hold the cluster's cores."""
+    from index.search.build import build_release
 
-        logger.info("Indexing %s new faces", f"{tail:,}")
-        with Job(objects) as job:
-            build_release(job, map)
-
-
-def _tail(objects: Objects, snapshot: Snapshot) -> int:
-    """At least its length, without a read."""
-    return sum(stretch.file.rows for stretch in View(objects, snapshot).stretches(snapshot.release.covers))
+    with Job(objects) as job:
+        logger.info("Indexing %s new faces", f"{job.head.tail:,}")
+        build_release(job, map)

@@ -230,8 +230,13 @@ class Snapshot(Record):
         return self.counts.get("faces.accepted", 0)
 
     @property
+    def tail(self) -> int:
+        """At least the number of faces that the release lacks: all rows of the files that hold any."""
+        return sum(file.rows for file in self.table("faces") if file.serials.stop > self.release.covers)
+
+    @property
     def copies(self) -> int:
-        """How many more have a vector, and another face that stands for them."""
+        """How many live faces are not searched because another stands for them."""
         return self.counts.get("faces.copies", 0)
 
     @property

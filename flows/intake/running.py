@@ -96,7 +96,8 @@ class Intake:
         """Apart from the batches, so that no photo waits for a build."""
         self._grown.wait()
         self._grown.clear()
-        index_tail(self._objects, self._settings.max_tail)
+        if Log(self._objects).require().tail > self._settings.max_tail:
+            index_tail(self._objects)
 
     def _keep_warm(self) -> None:
         if not self._stopping.wait(IDLE_SECONDS / 4):
