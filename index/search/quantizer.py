@@ -20,7 +20,6 @@ _LEAST_CODED = 128  # dimensions; fewer save nothing, and lose faces that are un
 _HELD_OUT = 32  # one face in so many, to learn how far from a centroid faces usually lie
 _REMOTE_SPREADS, _REMOTE_LISTS = 2.5, 4
 _LEAST_MEMBERS = 4  # of a list in the sample; a centroid of fewer would be one person's vector, beyond erasure
-_WORTH_NUMPY = 256  # queries
 _ROUNDS = 4  # of k-means; faces form no tight clusters, so more gain nothing
 
 
@@ -57,8 +56,7 @@ class Quantizer:
 
     def probe(self, projected: Floats, count: int) -> tuple[Floats, Ints]:
         """The scores and numbers of the lists that each query scans, in no stated order."""
-        # FAISS sorts them, which is slow for a large share. NumPy wakes threads that then spin beside a short scan.
-        if len(projected) < _WORTH_NUMPY or 4 * count < len(self.centroids):
+        if 4 * count < len(self.centroids):  # FAISS sorts them, which is slow for a large share
             scores, lists = faiss.knn(projected, self.centroids, count, faiss.METRIC_INNER_PRODUCT)
             return scores, lists
         scores = projected @ self.centroids.T

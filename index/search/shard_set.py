@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import faiss
 import numpy as np
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 from index.search import gpu
 from index.search.filters import Filter
@@ -54,18 +54,19 @@ class ShardSet:
         if count != len(died):
             dead = np.union1d(self._dead_at_first, died)
             self._last_dead = len(died), dead
-        # Queries that are searched together share the reading of a list.
-        step = max(1, _TOGETHER // max(4 * k, self._probes(only)))
-        cores = faiss.omp_get_max_threads()
-        if self._quantizer and cores > 1 and len(queries) >= cores * _WORTH_A_CORE:
-            # A share each, start to finish. Left to FAISS's threads, all but one core would idle between its scans.
-            shares = np.array_split(queries, cores * -(-len(queries) // (cores * step)))
-            one_each = threadpool_limits(1, user_api="blas")  # or NumPy's threads spin while FAISS needs the cores
-            with one_each, ThreadPoolExecutor(cores, initializer=faiss.omp_set_num_threads, initargs=(1,)) as threads:
-                parts = list(threads.map(lambda share: self._ranked(share, k, only, dead), shares))
-        else:
-            parts = [self._ranked(queries[at : at + step], k, only, dead) for at in range(0, len(queries), step)]
+        with _numpy_blas().limit(limits=1):  # or its threads spin after each product, while FAISS needs the cores
+            parts = self._in_shares(queries, k, only, dead)
         return Neighbours.among(Ranking(*map(np.vstack, zip(*parts, strict=True))), self._faces)
+
+    def _in_shares(self, queries: Floats, k: int, only: Filter, dead: Ints) -> list[Ranking]:
+        ranked = partial(self._ranked, k=k, only=only, dead=dead)
+        step = max(1, _TOGETHER // max(4 * k, self._probes(only)))  # these share the reading of each list
+        cores = faiss.omp_get_max_threads()
+        if not self._quantizer or cores == 1 or len(queries) < cores * _WORTH_A_CORE:
+            return [ranked(queries[at : at + step]) for at in range(0, len(queries), step)]
+        # A share each, start to finish. Left to FAISS's threads, all but one core would idle between its scans.
+        with ThreadPoolExecutor(cores, initializer=faiss.omp_set_num_threads, initargs=(1,)) as threads:
+            return list(threads.map(ranked, np.array_split(queries, cores * -(-len(queries) // (cores * step)))))
 
     def _probes(self, only: Filter) -> int:
         return int(min(self._tuning.probes, only.most_lists)) if self._tuning else 0
@@ -119,3 +120,8 @@ def _packed(rows: Ints, count: int) -> Ints:
     if rows.shape[1] == count:
         return rows
     return np.take_along_axis(rows, np.argsort(rows < 0, axis=1, kind="stable")[:, :count], axis=1)
+
+
+@lru_cache
+def _numpy_blas() -> Any:
+    return ThreadpoolController().select(prefix="libscipy_openblas")
