@@ -12,6 +12,7 @@ MAX_BODY = 128 << 20
 MAX_ROWS = 10_000
 MAX_HITS = 1_000_000  # rows times k
 MAX_LISTED = 1000
+MAX_PREFIXES = 32  # each costs a pass over all paths
 NPY = "application/x-npy"
 
 

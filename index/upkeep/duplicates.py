@@ -38,7 +38,7 @@ def likely_copies(searcher: Searcher, faces: pa.Table) -> pa.Table:
     return pa.table(pairs, schema=_PAIRS).filter(pc.field("a") != pc.field("b"))
 
 
-def distinct(parts: Sequence[pa.Table]) -> pa.Table:
+def each_once(parts: Sequence[pa.Table]) -> pa.Table:
     """Two new faces find each other. The order stays, which keeps faces of the same files together."""
     pairs = pa.concat_tables([_PAIRS.empty_table(), *parts]).group_by(["a", "b"], use_threads=False)
     return pairs.aggregate([("score", "max")]).rename_columns(_PAIRS.names)

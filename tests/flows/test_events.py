@@ -18,6 +18,7 @@ import pytest
 from flows.deployments import EVENT
 from flows.events import ingest_events
 from flows.intake import sqs
+from flows.intake.running import Intake
 from flows.intake.watching import changed_photos
 from flows.running import start as start_flow
 from index.store import inbox
@@ -25,6 +26,7 @@ from index.store.notifications import photos_in
 from index.store.objects import open_objects
 from index.store.sources import Source
 from schemas.errors import InputError, StorageError
+from schemas.settings import Settings
 from tests import servers
 from tests.command import FACEDEX, identities, refusal, result, start
 from tests.galleries import live
@@ -89,6 +91,18 @@ def test_hints_are_only_hints(no_ray, tmp_path, gallery, monkeypatch):
     with pytest.raises(InputError):
         start_flow(ingest_events, str(photos))
     assert (len(identities()), inbox.is_empty(objects)) == (2, False)
+
+
+def test_the_intake_indexes_a_long_tail_apart_from_its_batches(no_ray, tmp_path, gallery):
+    photos = folder_of_people(tmp_path / "photos", 1, 1)
+    result("ingest", photos, "--model", "dlib")
+    with mock.patch.dict(os.environ, FACEDEX_MAX_TAIL="1"):
+        intake = Intake(Source(str(photos)), Settings.load())
+        inbox.post(open_objects(gallery), [str(save(portrait(2), photos / "2.jpg"))])
+        intake._drain()
+    assert result("status")["unindexed_faces"] == 2
+    intake._index()
+    assert result("status")["unindexed_faces"] == 0
 
 
 def test_queue_messages_are_deleted_only_once_the_inbox_holds_them(no_ray, moto, new_bucket, gallery, monkeypatch):

@@ -43,6 +43,7 @@ def test_a_photo_gives_what_the_command_gives_however_it_is_sent(api, served):
         "p3",
     }
     assert api.post("/v1/search", content=encoded(scene((99, 99)))).json()["results"][0]["faces"] == []
+    assert problem(api.post("/v1/search", params={"prefix": ["/"] * 33}, content=PROBE))[0] == 422
     assert api.post("/v1/search", content=b"text").json()["results"][0]["error"].startswith("not_an_image")
 
 

@@ -30,7 +30,7 @@ PHOTO_BODY = described({**form_of("image"), "application/octet-stream": _FILE})
 VECTORS_BODY = described({"application/json": VectorQuery.model_json_schema(), NPY: _FILE})
 
 
-async def photos_in(request: Request, *fields: str) -> list[tuple[str, bytes]]:
+async def uploads_in(request: Request, *fields: str) -> list[tuple[str, bytes]]:
     """A name and bytes for each field. One photo may also be the whole body."""
     if len(fields) == 1 and not request.headers.get("content-type", "").lower().startswith("multipart/"):
         photos = [(fields[0], await request.body())]

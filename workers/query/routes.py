@@ -16,7 +16,7 @@ from index.store.labels import identity_name
 from index.store.notifications import photos_in
 from index.store.view import View
 from index.upkeep.erasure import Target
-from schemas.api import MAX_LISTED, Accepted, ErrorBody, Face, FaceList, FailedPhotos, Identity
+from schemas.api import MAX_LISTED, MAX_PREFIXES, Accepted, ErrorBody, Face, FaceList, FailedPhotos, Identity
 from schemas.errors import InputError, PhotoError, TooLargeError
 from schemas.options import Failure, Rejection
 from schemas.results import Comparison, FaceResult, QueryResult, Receipt, SearchResults
@@ -41,7 +41,7 @@ class _Asking(BaseModel):
     fpir: Annotated[float | None, Query(gt=0, lt=1, description="The share of strangers that may match.")] = None
     identity: Annotated[list[str], Query(description="Search only these identities.")] = []
     prefix: Annotated[
-        list[str], Query(description="Search only photos whose path or URI starts with one of these.")
+        list[str], Query(max_length=MAX_PREFIXES, description="Search only photos whose path starts with one of these.")
     ] = []
     per_identity: Annotated[bool, Query(description="One hit for each identity.")] = False
 
@@ -57,7 +57,7 @@ Asking = Annotated[_Asking, Query()]
 async def search(request: Request, asking: Asking) -> Response:
     """Search every face in a photo, the main face first."""
     service = _service(request)
-    ((name, data),) = await bodies.photos_in(request, "image")
+    ((name, data),) = await bodies.uploads_in(request, "image")
     serving = service.current()
     faces = _within_limits(await service.faces_in(serving, data))
     found = await service.search(serving, asking.of(service), faces.vectors) if isinstance(faces, Faces) else []
@@ -88,7 +88,7 @@ async def search_vectors(request: Request, asking: Asking) -> Response:
 async def compare(request: Request, fmr: Annotated[float | None, Query(gt=0, lt=1)] = None) -> Comparison:
     """Say whether the main faces of two photos are the same person. `fmr` is the share of others that may match."""
     service = _service(request)
-    photos = await bodies.photos_in(request, "a", "b")
+    photos = await bodies.uploads_in(request, "a", "b")
     serving = service.current()
     found = list(map(_within_limits, await asyncio.gather(*(service.faces_in(serving, data) for _, data in photos))))
     _record(request, [])

@@ -83,10 +83,9 @@ def _from_folder(folder: Path) -> Pack:
 
 def _strangers(table: object, path: Path) -> tuple[float, float]:
     match table:
-        case {"mean": int() | float() as mean, "deviation": int() | float() as deviation} if math.isfinite(
-            mean + deviation
-        ):
-            return mean, deviation
+        case {"mean": int() | float() as mean, "deviation": int() | float() as deviation}:
+            if math.isfinite(mean + deviation):
+                return mean, deviation
     raise ModelError(f"{path} needs the numbers mean and deviation under [strangers].")
 
 
