@@ -20,6 +20,7 @@ _LEAST_CODED = 128  # dimensions; fewer save nothing, and lose faces that are un
 _HELD_OUT = 32  # one face in so many, to learn how far from a centroid faces usually lie
 _REMOTE_SPREADS, _REMOTE_LISTS = 2.5, 4
 _LEAST_MEMBERS = 4  # of a list in the sample; a centroid of fewer would be one person's vector, beyond erasure
+_LISTS_RESCORED = 16  # in finding the nearest of many lists
 _ROUNDS = 4  # of k-means; faces form no tight clusters, so more gain nothing
 
 
@@ -150,12 +151,12 @@ def _assigner_for(centroids: Floats) -> Any:
         return gpu.cloned(_flat(centroids))
     if len(centroids) <= FLAT_ASSIGNMENT_LISTS:
         return _flat(centroids)
-    # A list that is nearly the nearest serves almost as well, and HNSW is no faster than a flat scan on faces.
-    layout = f"IVF{len(centroids) // 256},PQ{SUBQUANTIZERS}x4fs,RFlat"
-    index = faiss.index_factory(centroids.shape[1], layout, faiss.METRIC_INNER_PRODUCT)
+    # Centroids of faces form no clusters, so HNSW and IVF over them are slower than this, or miss far more.
+    coded = centroids.shape[1]
+    index = faiss.index_factory(coded, f"PQ{coded // 2}x4fs,RFlat", faiss.METRIC_INNER_PRODUCT)
     index.train(centroids)
     index.add(centroids)
-    faiss.ParameterSpace().set_index_parameters(index, "nprobe=48,k_factor_rf=20")
+    index.k_factor = _LISTS_RESCORED
     return index
 
 
