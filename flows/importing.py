@@ -5,7 +5,7 @@ from pathlib import Path
 
 from flows.progress import progress
 from flows.upkeep import Upkeep
-from index.store.importing import import_rows
+from index.store.importing import PhotoKeys, import_rows
 from index.store.job import Job
 from index.store.log import Log
 from index.store.objects import open_objects
@@ -34,9 +34,9 @@ def import_vectors(path: Path, settings: Settings) -> ImportSummary:
 
     summary = ImportSummary()
     with Job(objects) as job, progress("rows stored", len(file)) as advance:
-        upkeep = Upkeep(job, settings.max_tail)
+        upkeep, photo_keys = Upkeep(job, settings.max_tail), PhotoKeys()
         for rows in file.parts(dimension):
-            counts = import_rows(job, rows)
+            counts = import_rows(job, rows, photo_keys)
             summary.faces_accepted += counts["added"]
             summary.faces_relabelled += counts["relabelled"]
             summary.faces_erased_before += counts["erased"]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from index.search.thresholds import threshold_for, true_match_rate
-from index.store.keys import KEY_SPACE
+from index.store.keys import KEY_SPACE, distinct
 from index.store.parquet import ints, live_rows, read_file
 from index.store.view import View
 from schemas.summaries import Status
@@ -44,13 +44,9 @@ def gallery_status(view: View, fpir: float) -> Status:
 
 def _identities(view: View, share: float) -> int:
     """Names are keyed by their hashes, so a share of the keys holds that share of the names."""
-
-    def distinct(ordered: np.ndarray) -> np.ndarray:
-        return ordered.compress(np.diff(ordered, prepend=-1) != 0)
-
-    last, found = int(share * KEY_SPACE) - 1, [np.empty(0, np.int64)]
+    last, found = int(share * KEY_SPACE) - 1, []
     for file in view.snapshot.table("links"):
         for rows in read_file(view.objects, file, ["kind"], (np.array([0]), np.array([last]))):
             wanted = (ints(rows, "kind") == Link.IDENTITY) & (ints(rows, "key") <= last)
             found.append(distinct(ints(rows, "key")[wanted & live_rows(rows, view.dead)]))
-    return round(len(distinct(np.sort(np.concatenate(found)))) / share)
+    return round(len(distinct(*found)) / share)

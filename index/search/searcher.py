@@ -11,6 +11,7 @@ from index.search.ranking import Neighbours, Ranking
 from index.search.shard_set import NO_SERIALS, ShardSet
 from index.search.tail import Tail, faces_since
 from index.search.thresholds import threshold_for
+from index.store.keys import distinct
 from index.store.view import View
 from schemas.arrays import Floats, Ints
 from schemas.results import FaceResult, Hit
@@ -39,7 +40,7 @@ class Searcher:
     def after(self, view: View, died: Ints) -> Self:
         """A searcher of a later snapshot, over the same shards. `died` has the serials that died in between."""
         later = copy.copy(self)
-        later._died = np.union1d(self._died, died)
+        later._died = distinct(self._died, died)
         if view.snapshot.fingerprint == self.snapshot.fingerprint:
             later.view, later.snapshot = view, view.snapshot
             news = View(view.objects, view.snapshot)

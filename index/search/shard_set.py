@@ -17,6 +17,7 @@ from index.search.quantizer import Quantizer
 from index.search.ranking import Neighbours, Ranking, merged
 from index.search.shard import Lists, OpenShard
 from index.store.blobs import local_blob
+from index.store.keys import distinct
 from index.store.view import View
 from schemas.arrays import Floats, Ints, Mask
 from schemas.log import Shard
@@ -52,7 +53,7 @@ class ShardSet:
         """`died` has the serials that died after the shards were opened, so a longer one holds a shorter."""
         count, dead = self._last_dead
         if count != len(died):
-            dead = np.union1d(self._dead_at_first, died)
+            dead = distinct(self._dead_at_first, died)
             self._last_dead = len(died), dead
         with _numpy_blas().limit(limits=1):  # or its threads spin after each product, while FAISS needs the cores
             parts = self._in_shares(queries, k, only, dead)

@@ -6,27 +6,52 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from index.store.aliases import renamer
 from index.store.draft import Draft
 from index.store.job import Job
-from index.store.keys import face_id, keys_of
+from index.store.keys import among, distinct, face_id, keys_of
 from index.store.markers import barred_vectors
-from index.store.parquet import kept, vectors_of
+from index.store.parquet import ints, kept, read_file, vectors_of
 from index.store.records import rows_of
 from index.store.segments import Edit
 from index.store.view import View
-from schemas.log import TableName
+from schemas.arrays import Ints
+from schemas.log import TableFile, TableName
 from schemas.options import PhotoStatus
 from schemas.tables import FACES, PHOTOS, table_of
 
+_MANY_KEYS = 10_000
 
-def import_rows(job: Job, rows: pa.Table) -> Counter[str]:
+
+class PhotoKeys:
+    """The photo table's keys, at 8 bytes each. Each part of a long import would otherwise read them all again."""
+
+    def __init__(self) -> None:
+        self._by_file: dict[TableFile, Ints] = {}
+
+    def perhaps_stored(self, view: View, keys: Ints) -> Ints:
+        """At least those of `keys` that a live photo has."""
+        if len(keys) < _MANY_KEYS:
+            return keys
+
+        def keys_in(file: TableFile) -> Ints:
+            if file in self._by_file:
+                return self._by_file[file]
+            return distinct(*(ints(rows, "key") for rows in read_file(view.objects, file, [])))
+
+        self._by_file = {file: keys_in(file) for file in view.snapshot.table("photos")}
+        keys = distinct(keys)
+        return distinct(*(keys[among(keys, stored)] for stored in self._by_file.values()))
+
+
+def import_rows(job: Job, rows: pa.Table, photo_keys: PhotoKeys | None = None) -> Counter[str]:
     """Commit one part of a VectorFile. Counts the faces that were `added`, `relabelled` and once `erased`."""
-    return job.apply(lambda view: _edit(view, rows))
+    return job.apply(lambda view: _edit(view, rows, photo_keys or PhotoKeys()))
 
 
-def _edit(view: View, rows: pa.Table) -> tuple[Edit, Counter[str]]:
+def _edit(view: View, rows: pa.Table, photo_keys: PhotoKeys) -> tuple[Edit, Counter[str]]:
     photos = rows["photo"].to_pylist()
     keys, vectors = keys_of(photos), vectors_of(rows, view.snapshot.recipe.dimension)
     ids = list(map(face_id, photos, keys.tolist(), map(np.ndarray.tobytes, vectors)))
@@ -43,12 +68,11 @@ def _edit(view: View, rows: pa.Table) -> tuple[Edit, Counter[str]]:
     wanted[list(dict(zip(ids, range(len(ids)), strict=True)).values())] = True  # of rows that repeat, the last counts
     wanted &= ~barred
 
-    taken = view.lookup("photos", keys, [])["key"].to_numpy()  # so many keys reach every row group; keys are cheap
-    stored = set(view.lookup("photos", taken, ["photo"])["photo"].to_pylist())
-    known = np.array([photo in stored for photo in photos], bool)
+    stored = view.lookup("photos", photo_keys.perhaps_stored(view, keys), ["photo", "faces", "faces_at"])
+    known = pc.is_in(rows["photo"], stored["photo"]).to_numpy()
     fresh = kept(faces, wanted & ~known)
     counts = Counter(added=len(fresh), erased=int(barred.sum()))
-    edit = _joined_to_stored(view, faces.filter(wanted & known), counts)
+    edit = _joined_to_stored(view, _news(faces.filter(wanted & known), view.faces_of(stored, "faces")), counts)
     new: dict[TableName, pa.Table] = {"photos": _photos_of(fresh), "faces": fresh}
     added = {name: pa.concat_tables([table, edit.added.get(name, table[:0])]) for name, table in new.items()}
     return replace(edit, added=added, contents=contents), counts
@@ -71,6 +95,13 @@ def _photos_of(faces: pa.Table) -> pa.Table:
         name if count == 1 else None for name, count in zip(some["identity"].to_pylist(), counts.values(), strict=True)
     ]
     return table_of(PHOTOS, {**columns, "label": labels})
+
+
+def _news(faces: pa.Table, stored: pa.Table) -> pa.Table:
+    """Less the rows that an earlier import has stored just so, which lets a killed one catch up quickly."""
+    at = pc.index_in(faces["face_id"], stored["face_id"])
+    renamed = pc.not_equal(faces["identity"], stored["identity"].take(at).fill_null("")).fill_null(False)
+    return faces.filter(pc.or_(at.is_null(), renamed))
 
 
 def _joined_to_stored(view: View, faces: pa.Table, counts: Counter[str]) -> Edit:

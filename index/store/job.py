@@ -8,7 +8,7 @@ from typing import Self, TypeVar
 
 import numpy as np
 
-from index.store.keys import among
+from index.store.keys import among, distinct
 from index.store.leases import HeldLease
 from index.store.log import Log
 from index.store.objects import Objects
@@ -113,7 +113,7 @@ class Job:
     def _touched(self) -> Ints:
         if self._foreign_files:
             parts = (rows for file in self._foreign_files for rows in read_file(self.objects, file, []))
-            self._foreign_keys = np.unique(np.concatenate([self._foreign_keys, *(ints(p, "key") for p in parts)]))
+            self._foreign_keys = distinct(self._foreign_keys, *(ints(rows, "key") for rows in parts))
             self._foreign_files = []
         return self._foreign_keys
 

@@ -37,6 +37,12 @@ def photo_key(face: str) -> int:
     return int(face[:16], 16) if re.fullmatch("[0-7][0-9a-f]{31}", face) else -1
 
 
+def distinct(*parts: Ints) -> Ints:
+    """In order. `np.unique` hashes them first, which takes many times as long as sorting."""
+    ordered = np.sort(np.concatenate([np.empty(0, np.int64), *parts]))
+    return ordered.compress(np.diff(ordered, prepend=ordered[:1] - 1) != 0)
+
+
 def among(values: Ints, ordered: Ints) -> Mask:
     """Like `np.isin`, without sorting or scanning `ordered` on each call."""
     if not len(ordered):

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from index.store.draft import Draft
-from index.store.keys import content_hash, keys_of
+from index.store.keys import among, content_hash, distinct, keys_of
 from index.store.records import PhotoRecord, Row, at_place
 from index.store.view import View
 from schemas.arrays import Floats, Mask
@@ -76,7 +76,7 @@ def strike(draft: Draft, record: PhotoRecord, faces: Iterable[Row]) -> bool:
 def barred_vectors(view: View, vectors: Floats) -> tuple[Mask, np.ndarray]:
     """Which vectors have been erased before, and the keys that were looked up to learn it."""
     keys = keys_of(content_hash(vector.tobytes()) for vector in vectors)
-    return np.isin(keys, view.lookup("markers", keys, [])["key"].to_numpy()), keys
+    return among(keys, distinct(view.lookup("markers", keys, [])["key"].to_numpy())), keys
 
 
 def _marker(content: str, face: Row) -> Row:

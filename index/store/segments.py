@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from index.store.keys import keys_of
+from index.store.keys import among, distinct, keys_of
 from index.store.objects import Objects
 from index.store.parquet import ints, kept, nulls, write_file
 from schemas.arrays import Ints
@@ -61,7 +61,7 @@ def write_segment(objects: Objects, job: str, edit: Edit) -> Segment:
     tables["dead"] = pa.concat_tables(
         [DEAD.empty_table(), *(rows.select(DEAD.names) for rows in edit.removed.values())]
     )
-    keys = np.unique(np.concatenate([edit.contents, *(ints(rows, "key") for rows in tables.values())]))
+    keys = distinct(edit.contents, *(ints(rows, "key") for rows in tables.values()))
     tables["links"] = pa.concat_tables([LINKS.empty_table(), *_links(tables)])
     counts = tally(edit.added)
     counts.subtract(tally(edit.removed))
@@ -105,4 +105,4 @@ def _links(tables: Tables) -> Iterator[pa.Table]:
         by_label = linked(photos, "label", Link.NAME)
         yield linked(photos, "content", Link.CONTENT)
         yield by_identity
-        yield kept(by_label, ~np.isin(pairs(by_label), pairs(by_identity)))
+        yield kept(by_label, ~among(pairs(by_label), distinct(pairs(by_identity))))

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from index.parallel import in_parts
-from index.store.keys import among, keys_of
+from index.store.keys import among, distinct, keys_of
 from index.store.leases import lease_key
 from index.store.log import Log
 from index.store.objects import Objects, open_objects
@@ -91,7 +91,7 @@ class View:
         photos = kept(photos, ints(photos, "faces") > 0)
         keys, owners = np.unique(ints(photos, "key"), return_inverse=True)
         missing = np.bincount(owners, ints(photos, "faces"))
-        near = np.union1d(ints(photos, "serial"), photos["faces_at"].drop_null().to_numpy())
+        near = distinct(ints(photos, "serial"), photos["faces_at"].drop_null().to_numpy())
         files = _nearest_first(self.snapshot.table(table), near)
         found, dead, count = [_NO_ROWS[table]], self._dead_under(keys), _NEAREST_FILES
         while files and missing.any():
@@ -115,7 +115,7 @@ class View:
 
     def linked(self, texts: Iterable[str]) -> Ints:
         """The keys of the photos that have, or once had, one of these names or content hashes."""
-        return np.unique(ints(self._rows("links", keys_of(texts), ["photo_key"]), "photo_key"))
+        return distinct(ints(self._rows("links", keys_of(texts), ["photo_key"]), "photo_key"))
 
     def of_identities(self, identities: Sequence[str], columns: Sequence[str] = FACES.names) -> pa.Table:
         """The face rows of these identities."""
@@ -148,7 +148,7 @@ class View:
     def _rows(
         self, table: TableName, keys: Ints, columns: Sequence[str], files: list[TableFile] | None = None
     ) -> pa.Table:
-        keys = np.unique(keys)
+        keys = distinct(keys)
         files = [] if not len(keys) else self.snapshot.table(table) if files is None else files
 
         def matches(file: TableFile) -> list[pa.Table]:

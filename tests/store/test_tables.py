@@ -10,15 +10,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from index.status import gallery_status
+from index.store import importing
 from index.store.draft import Draft
 from index.store.folder import Folder
 from index.store.job import Job
-from index.store.keys import keys_of
+from index.store.keys import distinct, keys_of
 from index.store.parquet import read_file
 from index.store.view import View
 from index.upkeep import compaction
 from schemas.errors import GalleryError
-from tests.galleries import add, create, live, random_vectors, remove, view_of
+from tests.galleries import add, create, live, random_vectors, remove, rows_of, view_of
 
 
 def test_faces_are_found_by_photo_and_by_identity(place):
@@ -66,6 +67,39 @@ def test_a_face_is_found_in_a_few_files_however_many_there_are(gallery, monkeypa
     for faces, files in map(faces_and_files, ["/photos/2000.jpg", "/photos/5.jpg"]):
         assert (faces, files <= 3) == (1, True)
     assert faces_and_files("/photos/31.jpg")[0] == 3
+
+
+def test_a_long_import_reads_each_key_once_and_sees_what_other_jobs_do(gallery, monkeypatch):
+    objects, vectors, photo_keys, read = create(gallery), random_vectors(50), importing.PhotoKeys(), []
+    monkeypatch.setattr(importing, "_MANY_KEYS", 1)
+    monkeypatch.setattr(importing, "read_file", lambda *given: read.append(given[1]) or read_file(*given))
+    with Job(objects) as job:
+
+        def added(start, stop):
+            return importing.import_rows(job, rows_of(vectors[start:stop], start), photo_keys)["added"]
+
+        assert [added(0, 10), added(10, 20), added(5, 30)] == [10, 10, 10]
+        assert len(read) == len(set(read)) == 2
+        add(objects, vectors[30:40], first=30)
+        remove(objects, ["/photos/3.jpg"])
+        assert compaction.compact(job, fan_in=2)
+        assert added(0, 50) == 11
+    assert live(objects) == live(objects, "photos") == sorted(f"/photos/{row}.jpg" for row in range(50))
+
+
+def test_importing_again_changes_only_the_names_that_it_gives_anew(gallery):
+    objects, vectors = create(gallery), random_vectors(5)
+    with Job(objects) as job:
+        for names, relabelled in ([None, "a", "b", "c", None], 0), (["new", None, "b", "other", None], 2):
+            rows = rows_of(vectors).set_column(1, "identity", pa.array(names))
+            assert importing.import_rows(job, rows)["relabelled"] == relabelled
+    stored = view_of(objects).lookup("faces", keys_of(rows["photo"].to_pylist())).sort_by("photo")
+    assert stored["identity"].to_pylist() == ["new", "a", "b", "other", None]
+
+
+@given(st.lists(st.lists(st.integers(-2, 2) | st.integers(-(2**63), 2**63 - 1)), max_size=3))
+def test_distinct_keys_come_in_order(parts):
+    assert distinct(*(np.array(part, np.int64) for part in parts)).tolist() == sorted(set().union(*parts))
 
 
 def test_a_stretch_reads_exactly_its_rows(gallery):
