@@ -149,11 +149,13 @@ def latency(photos, pack, stack):
         list(threads.map(lambda path: open_objects(root).put(str(path), path.read_bytes()), local.rglob("*.jpg")))
     direct = os.environ["AWS_ENDPOINT_URL"]
     places = {"folder": (".", direct), "SeaweedFS": (root, direct), "with 30 ms": (root, delayed(direct, 0.03))}
-    for turn in range(2):
+    rates = {title: [] for title in places}
+    for turn in range(5):
         for number, (title, (base, url)) in enumerate(places.items()):
             flags = "--gallery", f"{base}/gallery-{turn}-{number}", "--model", pack
-            seconds = facedex("ingest", f"{base}/local", *flags, AWS_ENDPOINT_URL=url)["seconds"]
-            print(f"{title}: {BURST / seconds:.0f} photos/s", flush=True)
+            rates[title].append(BURST / facedex("ingest", f"{base}/local", *flags, AWS_ENDPOINT_URL=url)["seconds"])
+    for title, each in rates.items():
+        print(f"{title}: {np.median(each):.0f} photos/s, the median of", *(f"{rate:.0f}" for rate in each))
 
 
 def with_photo_rows(gallery, pack, count, prefix):
