@@ -13,6 +13,7 @@ from schemas.errors import ModelError
 from schemas.options import Device, Quality
 from tests import servers
 from tests.photos import astronaut, encoded, hopper, portrait
+from workers.vision.conversion import export_onnx
 from workers.vision.embedder import Embedder
 from workers.vision.engine import open_engine
 from workers.vision.geometry import Detections
@@ -22,8 +23,12 @@ from workers.vision.pipeline import Pipeline
 from workers.vision.weights import Download, LocalFile
 
 
-def embedder_and_crops(pack, dlib, cache):
-    embedder = Embedder(pack, open_engine(Device.CPU, 1), cache)
+def embedder_and_crops(pack, dlib, cache, bfloat16=False):
+    engine = open_engine(Device.CPU, 1)
+    if bfloat16 and not engine.offers_bfloat16:
+        pytest.skip("needs a processor with bfloat16")
+    engine.offers_bfloat16 = bfloat16
+    embedder = Embedder(pack, engine, cache)
     photos = [Photo(encoded(image)) for image in (astronaut(), hopper(), portrait(1))]
     return embedder, embedder.crops(photos, Detections.joined([faces[:1] for faces in dlib.detect(photos)]))
 
@@ -38,6 +43,27 @@ def test_the_dlib_pack_tells_people_apart(dlib):
     photos = [encoded(portrait(person, number)) for person in range(1, 21) for number in (1, 2)]
     vectors = np.array([faces.vectors[0] for faces in dlib.process(photos, Quality.STANDARD)])
     assert (vectors[::2] @ vectors[1::2].T).argmax(axis=1).tolist() == list(range(20))
+
+
+def test_bfloat16_gives_nearly_the_same_vectors_and_the_same_in_any_batch(dlib, cache):
+    exact, crops = embedder_and_crops(find_pack("dlib"), dlib, cache)
+    quick, _ = embedder_and_crops(find_pack("dlib"), dlib, cache, bfloat16=True)
+    vectors = quick.embed(crops)
+    assert not np.array_equal(vectors, exact.embed(crops))
+    assert_agree(vectors, exact.embed(crops))
+    assert np.array_equal(quick.embed(crops * 5), np.tile(vectors, (5, 1)))
+
+
+def test_a_network_that_bfloat16_would_spoil_runs_in_32_bits(dlib, cache, tmp_path):
+    torch.manual_seed(0)
+    first, second = torch.nn.Conv2d(3, 16, 16, 16), torch.nn.Conv2d(16, 16, 7)
+    with torch.no_grad():  # a large offset that the next layer takes away again
+        first.bias += 500
+        second.bias -= 500 * second.weight.sum((1, 2, 3))
+    export_onnx(torch.nn.Sequential(first, second, torch.nn.Flatten()), 112, path := tmp_path / "offset.onnx")
+    exact, crops = embedder_and_crops(find_pack(str(path)), dlib, cache)
+    chosen, _ = embedder_and_crops(find_pack(str(path)), dlib, cache, bfloat16=True)
+    assert np.array_equal(chosen.embed(crops), exact.embed(crops))
 
 
 def test_the_dlib_layout_agrees_with_dlib(dlib, cache):

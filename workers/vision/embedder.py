@@ -13,7 +13,9 @@ from workers.vision.engine import Engine, Feed
 from workers.vision.geometry import ARCFACE_TEMPLATE, Detections, alignments, box_transforms
 from workers.vision.packs import Layout, Pack
 from workers.vision.photo import Photo
+from workers.vision.weights import cached, file_digest
 
+_LEAST_AGREEMENT = 0.999  # the cosine between a vector in bfloat16 and in 32 bits
 _GREY = (127.5, 127.5, 127.5)
 FEEDS: dict[Layout, Feed] = {
     "arcface": Feed(112, mean=_GREY, spread=127.5),
@@ -36,7 +38,8 @@ class Embedder:
         elif onnx.suffix != ".onnx":
             onnx = (dlib_onnx if pack.layout == "dlib" else facenet_onnx)(onnx, cache)
         self.onnx, self.feed, self.layout = onnx, feed, pack.layout
-        self._network = engine.load(onnx, feed)
+        bfloat16 = engine.offers_bfloat16 and _bears_bfloat16(engine, onnx, feed, cache)
+        self._network = engine.load(onnx, replace(feed, bfloat16=bfloat16))
         self.side = feed.side or 0
         outputs = self._network(np.zeros((1, self.side, self.side, 3), np.uint8))
         if outputs[0].size != outputs[0].shape[1]:
@@ -55,6 +58,18 @@ class Embedder:
             raise ModelError("The pack's embedder gives vectors that are zero or not numbers. Check its weights.")
         units: Floats = vectors / lengths
         return units
+
+
+def _bears_bfloat16(engine: Engine, onnx: Path, feed: Feed, cache: Path) -> bool:
+    """Tried once for each network, on noise, which rounding disturbs more than it does faces."""
+
+    def measure(target: Path) -> None:
+        noise = np.random.default_rng(0).integers(256, size=(3, feed.side or 0, feed.side or 0, 3), dtype=np.uint8)
+        exact, rounded = (engine.load(onnx, replace(feed, bfloat16=each))(noise)[0].ravel() for each in (False, True))
+        with np.errstate(all="ignore"):  # a broken network gives NaN, which fails the comparison
+            target.write_text(str(exact @ rounded / np.linalg.norm(exact) / np.linalg.norm(rounded)))
+
+    return float(cached(cache / "onnx" / f"{file_digest(onnx)[:16]}.bfloat16", measure).read_text()) >= _LEAST_AGREEMENT
 
 
 def crops_for(layout: Layout, photos: Sequence[Photo], faces: Detections) -> list[Pixels]:

@@ -26,12 +26,14 @@ class Feed:
     batch: int | None = None  # None if the number of images varies
     mean: tuple[float, float, float] = (0, 0, 0)
     spread: float = 1
+    bfloat16: bool = False  # only for an engine that offers it
 
 
 class Engine(Protocol):
     group_pixels: int  # of the photos whose work is best batched together
     lanes: int  # groups to work on side by side, so that decoding overlaps with the networks
     dear_calls: bool  # whether a call costs so much that even small networks are worth batching across photos
+    offers_bfloat16: bool
 
     def load(self, onnx: Path, feed: Feed) -> Network: ...
 

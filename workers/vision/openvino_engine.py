@@ -27,9 +27,9 @@ class OpenVinoEngine:
             "NUM_STREAMS": 1,
             # Pinned, every actor on a machine would choose the same core.
             "ENABLE_CPU_PINNING": False,
-            # Some processors default to 16 bits, which would make vectors depend on the machine.
-            "INFERENCE_PRECISION_HINT": "f32",
         }
+        # That is OpenVINO's default where the processor has instructions for it.
+        self.offers_bfloat16: bool = self._core.get_property("CPU", "INFERENCE_PRECISION_HINT") == ov.Type.bf16
 
     def load(self, onnx: Path, feed: Feed) -> Network:
         light = not feed.batch and (feed.side or 0) >= _FACE_SIDE and onnx.stat().st_size < _LIGHT_BYTES
@@ -46,9 +46,10 @@ class OpenVinoEngine:
         return run
 
     def _compiled(self, onnx: Path, feed: Feed) -> Network:
+        config = self._config | {"INFERENCE_PRECISION_HINT": "bf16" if feed.bfloat16 else "f32"}
         try:
             model = _with_feed(self._core.read_model(onnx), feed)
-            request = self._core.compile_model(model, "CPU", self._config).create_infer_request()
+            request = self._core.compile_model(model, "CPU", config).create_infer_request()
         except RuntimeError as error:
             cause = str(error).strip().splitlines()[-1]
             raise ModelError(f"Cannot run {onnx} as this kind of network: {cause}") from None

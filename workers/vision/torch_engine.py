@@ -19,7 +19,7 @@ _BATCH_STEP = 8  # batches are padded to a multiple, so that cuDNN meets few sha
 class TorchEngine:
     """Its networks may be called from several threads."""
 
-    group_pixels, lanes, dear_calls = 32_000_000, 3, True
+    group_pixels, lanes, dear_calls, offers_bfloat16 = 32_000_000, 3, True, False
 
     def __init__(self, device: str, half: bool | None = None) -> None:
         self._device = torch.device(device)
