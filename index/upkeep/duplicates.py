@@ -19,6 +19,7 @@ from index.store.view import View
 from schemas.log import Snapshot
 
 _NEIGHBOURS = 8
+_SERIES_STEPS = 4  # from pair to pair; a long film is cut into several series
 _LISTS = 32  # a copy lies in one of the first few
 
 # How far apart two vectors may be, as a share of the distance between strangers: when the photos then prove to be
@@ -38,14 +39,25 @@ def likely_copies(searcher: Searcher, faces: pa.Table) -> pa.Table:
     return pa.table(pairs, schema=_PAIRS).filter(pc.field("a") != pc.field("b"))
 
 
-def each_once(parts: Sequence[pa.Table]) -> pa.Table:
-    """Two new faces find each other. The order stays, which keeps faces of the same files together."""
-    pairs = pa.concat_tables([_PAIRS.empty_table(), *parts]).group_by(["a", "b"], use_threads=False)
-    return pairs.aggregate([("score", "max")]).rename_columns(_PAIRS.names)
+def in_series(parts: Sequence[pa.Table]) -> pa.Table:
+    """Each pair once. Those of a series of shots come together, best first, so that each photo is opened once.
+
+    Series keep the order of their first pairs, which keeps faces of the same files together.
+    """
+    grouped = pa.concat_tables([_PAIRS.empty_table(), *parts]).group_by(["a", "b"], use_threads=False)
+    pairs = grouped.aggregate([("score", "max")]).rename_columns(_PAIRS.names)
+    ids = pa.chunked_array(pairs["a"].chunks + pairs["b"].chunks, pa.string()).combine_chunks().dictionary_encode()
+    ends, series = ids.indices.to_numpy().reshape(2, -1), np.arange(len(pairs))
+    for _ in range(_SERIES_STEPS):
+        first = np.full(len(ids.dictionary), len(pairs))
+        np.minimum.at(first, ends.ravel(), np.tile(series, 2))
+        series = first[ends].min(axis=0)
+    order = [("series", "ascending"), *((name, "descending") for name in ("score", "a", "b"))]
+    return pairs.append_column("series", pa.array(series)).sort_by(order)
 
 
 def fold(pairs: pa.Table, same_picture: SamePicture, view: View) -> tuple[Edit, int]:
-    """Counts the faces that become copies."""
+    """Takes the pairs in their order, and counts the faces that become copies."""
     draft = Draft(view)
     found = draft.faces(pairs["a"].to_pylist() + pairs["b"].to_pylist())
     named = [face for record, face in found if not record.deleted and not face["rejected"]]
@@ -73,7 +85,7 @@ def fold(pairs: pa.Table, same_picture: SamePicture, view: View) -> tuple[Edit, 
         )
 
     folded = 0
-    for pair in pairs.sort_by([("score", "descending"), ("a", "descending"), ("b", "descending")]).to_pylist():
+    for pair in pairs.to_pylist():
         a, b = sorted((groups.get(pair[side], []) for side in "ab"), key=len)
         if a and a is not b and may_join(a, b):
             b += a

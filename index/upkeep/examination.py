@@ -12,7 +12,7 @@ from index.store.job import Job
 from index.store.keys import among
 from index.store.parquet import ints, kept
 from index.store.view import Stretch, View, holding
-from index.upkeep.duplicates import SamePicture, each_once, fold, likely_copies
+from index.upkeep.duplicates import SamePicture, fold, in_series, likely_copies
 from index.upkeep.review import Review
 from schemas.log import Change, Examined
 from schemas.summaries import CleanupSummary
@@ -45,7 +45,7 @@ def examine(job: Job, run: MapFunction, same_picture: SamePicture, summary: Clea
     summary.misfit_faces = sorted(review.misfits, key=lambda misfit: (misfit.suggested is None, misfit.score))
     summary.same_person = sorted(review.pairs.values(), key=lambda pair: -pair.score)
     summary.all_examined = until == view.snapshot.next_serial
-    pairs = each_once(found)
+    pairs = in_series(found)
     for at in range(0, len(pairs), _PAIRS_AT_ONCE):
         summary.duplicates_folded += job.apply(partial(fold, pairs[at : at + _PAIRS_AT_ONCE], same_picture))
 

@@ -1,9 +1,11 @@
+import itertools
 import json
 import os
 import subprocess
 import sys
 import time
 from datetime import timedelta
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +22,8 @@ from schemas.log import Change, Examined
 from tests.command import contents, exported, hits, refusal, result, run
 from tests.galleries import add, build, create, live, random_vectors, removal, remove, vector_file, view_of
 from tests.photos import astronaut, encoded, portrait, save, scene
+from workers import likeness
+from workers.photo_files import read_photo
 
 
 def test_copies_take_one_place_and_another_takes_over_when_that_one_goes(photos):
@@ -98,6 +102,18 @@ def test_other_photos_neighbours_and_other_labels_are_no_duplicates(photos):
     save(portrait(2, 1), photos / "someone else/1.jpg")
     result("ingest", photos, "--labels", "folders")
     assert result("cleanup")["duplicates_folded"] == 0
+
+
+def test_each_shot_of_a_series_is_opened_once(photos, monkeypatch):
+    for person, shot in itertools.product(range(5, 9), range(6)):
+        beside = Image.new("L", (99, 99), 50 * shot)
+        save(scene((300, 200), (portrait(person), (32, 32)), (beside, (176, 32))), photos / f"{person}-{shot}.jpg")
+    result("ingest", photos)
+    opened = []
+    monkeypatch.setattr(likeness, "read_photo", lambda photo: opened.append(photo) or read_photo(photo))
+    monkeypatch.setattr(likeness, "_look_at", lru_cache(maxsize=6)(likeness._look_at.__wrapped__))
+    assert result("cleanup")["duplicates_folded"] == 0
+    assert len(opened) == len(set(opened)) >= 24
 
 
 def test_erasing_or_naming_a_face_takes_its_copies_along(gallery):
