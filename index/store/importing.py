@@ -22,7 +22,7 @@ from schemas.log import TableFile, TableName
 from schemas.options import PhotoStatus
 from schemas.tables import FACES, PHOTOS, table_of
 
-_MANY_KEYS = 10_000
+_MANY_KEYS = 4096  # a whole part of a VectorFile has at least so many rows
 
 
 class PhotoKeys:

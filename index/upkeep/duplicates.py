@@ -46,7 +46,7 @@ def in_series(parts: Sequence[pa.Table]) -> pa.Table:
     """
     grouped = pa.concat_tables([_PAIRS.empty_table(), *parts]).group_by(["a", "b"], use_threads=False)
     pairs = grouped.aggregate([("score", "max")]).rename_columns(_PAIRS.names)
-    ids = pa.chunked_array(pairs["a"].chunks + pairs["b"].chunks, pa.string()).combine_chunks().dictionary_encode()
+    ids = pa.chunked_array(pairs["a"].chunks + pairs["b"].chunks, pa.string()).dictionary_encode().combine_chunks()
     ends, series = ids.indices.to_numpy().reshape(2, -1), np.arange(len(pairs))
     for _ in range(_SERIES_STEPS):
         first = np.full(len(ids.dictionary), len(pairs))

@@ -253,6 +253,16 @@ def test_a_gpu_proposes_the_same_candidates(first_shard):
     assert np.mean([len(set(a) & set(b)) for a, b in zip(on_cpu, on_gpu, strict=True)]) > 18.5
 
 
+def test_with_many_lists_a_face_still_goes_to_one_of_its_nearest(first_shard):
+    projected = first_shard[1].project(VECTORS)
+    many = replace(first_shard[1], centroids=projected[: 8192 * 4 : 4].copy())
+    faces = projected[40_000:40_500]
+    scores = faces @ many.centroids.T
+    nearer = (scores > scores[np.arange(500), many.assign(faces), None]).sum(axis=1)
+    assert len(many.centroids) > quantizer.FLAT_ASSIGNMENT_LISTS
+    assert np.percentile(nearer, 90) <= 1
+
+
 @pytest.mark.parametrize(("lists", "coded"), [(8192, 128), (8192, 256), (65_536, 128)])
 def test_with_many_lists_a_face_still_goes_to_its_nearest_as_a_rule(first_shard, lists, coded):
     many, faces = replace(first_shard[1], centroids=random_vectors(lists, coded)), random_vectors(500, coded, seed=1)

@@ -10,12 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from index.status import gallery_status
-from index.store import importing
+from index.store import importing, vector_file
 from index.store.draft import Draft
 from index.store.folder import Folder
 from index.store.job import Job
 from index.store.keys import distinct, keys_of
 from index.store.parquet import read_file
+from index.store.vectors import MAX_DIMENSION
 from index.store.view import View
 from index.upkeep import compaction
 from schemas.errors import GalleryError
@@ -85,6 +86,10 @@ def test_a_long_import_reads_each_key_once_and_sees_what_other_jobs_do(gallery, 
         assert compaction.compact(job, fan_in=2)
         assert added(0, 50) == 11
     assert live(objects) == live(objects, "photos") == sorted(f"/photos/{row}.jpg" for row in range(50))
+
+
+def test_a_whole_part_of_the_longest_vectors_has_its_keys_held():
+    assert vector_file._VALUES_AT_ONCE // MAX_DIMENSION >= importing._MANY_KEYS
 
 
 def test_importing_again_changes_only_the_names_that_it_gives_anew(gallery):
