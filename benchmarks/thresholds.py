@@ -11,8 +11,9 @@ import sys
 import numpy as np
 import pyarrow as pa
 
-from index.search.strangers import fit_strangers
-from index.search.thresholds import score_at
+from index.search.calibration import measure
+from index.search.matching import Matcher
+from index.search.thresholds import score_at, stretch
 from index.store.parquet import vectors_of
 from index.store.view import View
 
@@ -20,7 +21,7 @@ RATE = 0.01
 SPLITS = 5
 
 
-def split(vectors, people, size, labelled, seed):
+def split(vectors, people, size, labelled, seed, model, pack):
     random = np.random.default_rng(seed)
     enrolled_people = random.permutation(people.max() + 1)[:size]
     enrolled = np.isin(people, enrolled_people)
@@ -30,9 +31,15 @@ def split(vectors, people, size, labelled, seed):
     enrolled[mated] = False
     gallery, labels = vectors[enrolled], people[enrolled]
 
-    threshold = score_at(fit_strangers(gallery, labels if labelled else np.full(len(labels), -1)), RATE, len(gallery))
-    best = (strangers @ gallery.T).max(axis=1)
-    true = np.where(people[mated, None] == labels, vectors[mated] @ gallery.T, -1).max(axis=1)
+    calibration, readability = measure(gallery, labels if labelled else np.full(len(labels), -1), model, pack)
+    threshold = score_at(calibration, RATE, len(gallery))
+
+    def penalised(probes):
+        penalties = readability.penalties(probes)[:, None] + readability.penalties(gallery)
+        return np.tanh(stretch(probes @ gallery.T) - penalties)
+
+    best = penalised(strangers).max(axis=1)
+    true = np.where(people[mated, None] == labels, penalised(vectors[mated]), -1).max(axis=1)
     return (
         threshold,
         (best >= threshold).mean(),
@@ -47,13 +54,14 @@ def main(gallery):
     rows = rows.filter(rows["identity"].is_valid())
     vectors = vectors_of(rows, view.snapshot.recipe.dimension)
     people = np.unique(rows["identity"].to_pylist(), return_inverse=True)[1]
+    model, pack = view.snapshot.recipe.model, Matcher.of(view).readability.pack
     print(
         "| People | Labels | Threshold | Strangers matched | True matches kept | At the best threshold in hindsight |"
     )
-    for size in (120, 300, 3000):
+    for size in (120, 300, 1000, 3000):
         for labelled in (True, False):
             threshold, *shares = np.mean(
-                [split(vectors, people, size, labelled, seed) for seed in range(SPLITS)], axis=0
+                [split(vectors, people, size, labelled, seed, model, pack) for seed in range(SPLITS)], axis=0
             )
             print(
                 f"| {size:,} | {'yes' if labelled else 'no'} | {threshold:.3f} |",

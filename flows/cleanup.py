@@ -14,6 +14,7 @@ from index.upkeep.cleaning import clean, rehearse
 from schemas.settings import Settings
 from schemas.summaries import CleanupSummary
 from workers.cluster.mapping import cluster_map, on_every_node
+from workers.enrolment import missing_regions
 from workers.likeness import same_picture
 
 _WORTH_A_LOCAL_RAY = 20_000_000  # faces; fewer are searched in this process, whose threads keep the cores busy
@@ -27,12 +28,13 @@ def cleanup(
     started = time.monotonic()
     settings = Settings.load(gallery=gallery, unseen_for=unseen_for, grace=grace)
     objects = open_objects(settings.gallery)
-    faces = Log(objects).require().faces
+    snapshot = Log(objects).require()
+    regions = missing_regions(snapshot, settings)
     if dry_run:
-        summary = rehearse(objects, same_picture, settings)
+        summary = rehearse(objects, same_picture, settings, regions)
     else:
-        with cluster_map(least_tasks=2 if faces >= _WORTH_A_LOCAL_RAY else math.inf) as run:
-            summary = clean(objects, as_tasks(run), same_picture, settings)
+        with cluster_map(least_tasks=2 if snapshot.faces >= _WORTH_A_LOCAL_RAY else math.inf) as run:
+            summary = clean(objects, as_tasks(run), same_picture, settings, regions)
             on_every_node(partial(_prune, objects))
     summary.seconds = round(time.monotonic() - started, 2)
     report("cleanup-summary", summary)

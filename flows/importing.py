@@ -34,7 +34,7 @@ def import_vectors(path: Path, settings: Settings) -> ImportSummary:
 
     summary = ImportSummary()
     with Job(objects) as job, progress("rows stored", len(file)) as advance:
-        upkeep, photo_keys = Upkeep(job, settings.max_tail), PhotoKeys()
+        upkeep, photo_keys = Upkeep(job, settings), PhotoKeys()
         for rows in file.parts(dimension):
             counts = import_rows(job, rows, photo_keys)
             summary.faces_accepted += counts["added"]

@@ -82,7 +82,7 @@ def synchronise(
     """Make the gallery agree with the source, in all of its photos or in `only` these."""
     started = time.monotonic()
     tally: Counter[str] = Counter()
-    upkeep = Upkeep(job, settings.max_tail if index else math.inf)
+    upkeep = Upkeep(job, settings, index)
     while True:
         with Pending(job.view, source, labels, only) as pending:
             ledger = Ledger(job, tally)

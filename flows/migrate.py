@@ -21,7 +21,7 @@ from schemas.options import Device
 from schemas.settings import Settings
 from schemas.summaries import MigrateSummary
 from workers.cluster.mapping import cluster_map
-from workers.enrolment import model_of
+from workers.enrolment import model_of, pack_regions
 from workers.photo_files import photo_exists
 from workers.reembedding import Reembedding
 from workers.vision.packs import find_pack
@@ -64,7 +64,8 @@ def _switch(job: Job, recipe: Recipe, run: MapFunction, settings: Settings) -> N
     blank = {"recipe": recipe, "release": Release(covers=0, shards=()), "calibration": None}
     view = View(job.objects, first.after(_replacing(first, staged)).model_copy(update=blank))
     release, _ = make_release(view, job.id, run, True, settings.shard_size)
-    derived = {"release": release, "calibration": calibrate(view)}
+    regions = pack_regions(view.snapshot, settings.model_copy(update={"model": None}))
+    derived = {"release": release, "calibration": calibrate(view, job.id, regions)}
     covered = first.next_serial
 
     def switch(head: Snapshot) -> Change | None:

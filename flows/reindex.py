@@ -12,6 +12,7 @@ from index.store.objects import open_objects
 from schemas.settings import Settings
 from schemas.summaries import ReindexSummary
 from workers.cluster.mapping import cluster_map
+from workers.enrolment import missing_regions, pack_regions
 
 _WORTH_A_LOCAL_RAY = 500_000  # faces; fewer are indexed in less time than Ray saves
 
@@ -24,7 +25,8 @@ def reindex(gallery: str | None = None, full: bool = False, shard_size: int | No
         faces = job.head.faces - (0 if full else job.head.release.faces)
         with cluster_map(least_tasks=2 if faces >= _WORTH_A_LOCAL_RAY else math.inf) as run:
             summary = build_release(job, as_tasks(run), full, settings.shard_size)
-        step(recalibrate)(job, True)
+        regions = (pack_regions if full else missing_regions)(job.head, settings)
+        step(recalibrate)(job, True, regions, force=full)
     report("reindex-summary", summary)
     return summary
 

@@ -1,21 +1,26 @@
 """What every writer does for the gallery as it goes, so that nobody has to know about it."""
 
 import logging
+import math
 import threading
 from concurrent.futures import Future
 
 from index.store.job import Job
 from index.store.objects import Objects
 from index.upkeep.compaction import compact
+from schemas.settings import Settings
+from workers.enrolment import missing_regions
 
 logger = logging.getLogger(__name__)
 
 
 class Upkeep:
-    """Merges small files, keeps the match threshold true to the gallery, and indexes a tail of over `max_tail`."""
+    """Merges small files, keeps the match threshold true to the gallery, and indexes a long tail."""
 
-    def __init__(self, job: Job, max_tail: float) -> None:
-        self._job, self._max_tail = job, max_tail
+    def __init__(self, job: Job, settings: Settings, index: bool = True) -> None:
+        """Without `index`, a long tail is left to the caller."""
+        self._job, self._settings = job, settings
+        self._max_tail = settings.max_tail if index else math.inf
         self._indexing: Future[None] | None = None
 
     def in_mid_run(self) -> None:
@@ -40,7 +45,7 @@ class Upkeep:
         from index.search.calibration import recalibrate
 
         compact(self._job)
-        recalibrate(self._job, finished)
+        recalibrate(self._job, finished, missing_regions(self._job.head, self._settings))
 
     def _index(self, outcome: Future[None]) -> None:
         try:

@@ -28,6 +28,7 @@ class Face(BaseModel):
     face_id: str
     photo: str
     identity: str | None
+    page: int | None
     box: list[int] | None
     quality: float | None
     rejected: Rejection | None

@@ -45,6 +45,7 @@ class TrainSummary(BaseModel):
 class HardCase(BaseModel):
     probes: int
     right: float  # the share accepted, or ranked first
+    strangers_matched: float | None = None  # 1:N: the share that match someone else, where 1% of strangers may
 
 
 class PairScores(BaseModel):

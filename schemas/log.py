@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict
 
 from schemas.options import Quality
 
-FORMAT = 1
+FORMAT = 2
 
 TableName = Literal["photos", "faces", "deleted_photos", "deleted_faces", "markers", "aliases", "links", "dead"]
 
@@ -130,6 +130,9 @@ class Calibration(Record):
     faces: int = 0  # the gallery's size when this was measured
     labelled: int = 0  # of those, faces with an identity
     mate_scores: tuple[float, ...] = ()  # percentiles of labelled probes' best true score
+    readability: Blob | None = None  # a schemas.readability.Readability; None in format 1
+    knows_pack: bool = False  # whether that has the pack's poor regions
+    erased: int = 0  # the last commit that had erased when this was measured
 
 
 class Purge(Record):
@@ -189,12 +192,13 @@ class Snapshot(Record):
     swept: int = 0  # nothing is stored of what commits up to this one erased
     examined: Examined = Examined()
 
-    def after(self, change: Change) -> Self:
+    def after(self, change: Change, format: int = FORMAT) -> Self:
         removed = set(change.removed)
         counts = Counter(self.counts)
         counts.update(change.counts)
         return self.model_copy(
             update={
+                "format": format,
                 "version": self.version + 1,
                 "recipe": change.recipe or self.recipe,
                 "next_serial": self.next_serial + change.serials,
@@ -211,7 +215,8 @@ class Snapshot(Record):
 
     @property
     def blobs(self) -> list[Blob]:
-        return [*self.files, *self.release.blobs]
+        readability = self.calibration and self.calibration.readability
+        return [*self.files, *self.release.blobs, *([readability] if readability else [])]
 
     @property
     def fingerprint(self) -> str | None:

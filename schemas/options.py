@@ -30,6 +30,7 @@ class Rejection(StrEnum):
     BAD_EXPOSURE = "bad_exposure"
     LOW_CONFIDENCE = "low_confidence"
     CUT_OFF = "cut_off"
+    UNREADABLE = "unreadable"
     TOO_MANY_FACES = "too_many_faces"
 
 

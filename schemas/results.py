@@ -35,6 +35,8 @@ class FaceResult(Threshold):
     box: list[int] | None = None
     quality: float | None = None
     rejected: Rejection | None = None
+    unreadable: bool = False  # too poor to match anything but a copy of itself
+    page: int | None = None  # from 1, if the face is past the first page or frame of its file
     hits: list[Hit]
 
 
@@ -58,6 +60,7 @@ class SearchResults(BaseModel):
 class Comparison(Threshold):
     score: float
     match: bool
+    unreadable: bool = False  # one of the faces is too poor to match anything but a copy of itself
 
 
 class Receipt(BaseModel):

@@ -12,6 +12,7 @@ ADDRESS = pa.schema([("key", pa.int64()), ("serial", pa.int64())])  # every tabl
 _BOX = pa.list_(pa.int32())  # x1, y1, x2, y2
 _TIME = pa.timestamp("ms", "UTC")
 
+READER = 2  # raise this when more kinds of file are read, or more faces found, so that ingests look again
 WITHHELD = ""  # as a photo's label: the person that it named was erased, so the photo takes none
 
 PHOTOS = pa.schema(
@@ -27,6 +28,7 @@ PHOTOS = pa.schema(
         ("label", pa.string()),  # what --labels last said
         ("levels", pa.list_(pa.string())),  # quality levels that give exactly these faces
         ("min_face", pa.int32()),
+        ("reader", pa.int32()),  # the READER that gave these faces; null in format 1
         ("faces_at", pa.int64()),  # the serial of one of its faces, if that was written before this row
     ]
 )
@@ -38,6 +40,7 @@ FACES = pa.schema(
         ("photo", pa.string()),
         ("identity", pa.string()),
         ("main", pa.bool_()),
+        ("page", pa.int32()),  # from 1, if the face is past the first page or frame of its file
         ("box", _BOX),
         ("landmarks", pa.list_(pa.float32())),  # x, y of both eyes, the nose and both mouth corners
         ("detection_score", pa.float32()),
@@ -68,7 +71,7 @@ DEAD = ADDRESS
 # What keeps an erased face from being enrolled again. Keyed by `content`, a row stands for the face at `box` in
 # those bytes, or for all of them if it has no box. Keyed by a photo, it says that this `version` needs no look.
 MARKERS = pa.schema(
-    [*ADDRESS, *map(PHOTOS.field, ("content", "version")), ("box", _BOX), FACES.field("detection_score")]
+    [*ADDRESS, *map(PHOTOS.field, ("content", "version")), *map(FACES.field, ("page", "box", "detection_score"))]
 )
 
 # What `label` has renamed: keyed by the name that --labels gives.
@@ -113,6 +116,7 @@ EXPORTED: dict[TableName, list[str]] = {
         "rejected",
         "embedding",
         "copy_of",
+        "page",
     ],
 }
 

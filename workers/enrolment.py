@@ -1,5 +1,8 @@
 """Matching packs with galleries, so that two models' vectors never mix."""
 
+import logging
+import os
+
 from index.store.job import Job
 from index.store.log import Log
 from index.store.objects import Objects, open_objects
@@ -7,9 +10,13 @@ from schemas.errors import ModelError
 from schemas.log import Change, Model, Recipe, Snapshot
 from schemas.options import Device, Quality
 from schemas.privacy import cluster_address
+from schemas.readability import PoorRegions
 from schemas.settings import Settings
 from workers.vision.engine import chosen_device
 from workers.vision.packs import DEFAULT_PACK, Pack, find_pack
+from workers.vision.regions_cache import read_regions, regions_file
+
+logger = logging.getLogger(__name__)
 
 
 def ensure_gallery(objects: Objects, settings: Settings, imported_dimension: int | None = None) -> Recipe:
@@ -74,6 +81,29 @@ def snapshot_or_blank(settings: Settings) -> Snapshot:
     return Snapshot(recipe=Recipe(model=model, dimension=0))
 
 
+def missing_regions(snapshot: Snapshot, settings: Settings) -> PoorRegions | None:
+    """The poor regions of the gallery's pack, if the gallery has not stored them yet."""
+    stored = snapshot.calibration and snapshot.calibration.knows_pack
+    return None if stored else pack_regions(snapshot, settings)
+
+
+def pack_regions(snapshot: Snapshot, settings: Settings) -> PoorRegions | None:
+    """The poor regions of the gallery's pack, from this machine's cache or measured now."""
+    if not snapshot.fingerprint:
+        return None
+    path = regions_file(snapshot.fingerprint, settings.cache)
+    if path.exists():
+        return read_regions(path)
+    from workers.vision.pipeline import Pipeline
+
+    try:
+        pack = gallery_pack(snapshot.recipe, settings.model)
+        return Pipeline(pack, settings.cache, Device.CPU, os.cpu_count() or 1).poor_regions
+    except ModelError as error:  # a machine that handles only vectors need not have the pack
+        logger.warning("Poor faces are told from the gallery's own faces alone. %s", error)
+        return None
+
+
 def model_of(pack: Pack) -> Model:
     return Model(
         name=pack.name,
@@ -90,8 +120,9 @@ def _first_recipe(settings: Settings, imported_dimension: int | None) -> Recipe:
     from workers.vision.pipeline import Pipeline
 
     pack = find_pack(settings.model or DEFAULT_PACK)
-    # Loading proves the pack, and does its downloads and conversions, before anything is stored.
-    dimension = Pipeline(pack, settings.cache, Device.CPU).embedder.dimension
+    # Loading proves the pack, and does its downloads, conversions and measuring, before anything is stored.
+    pipeline = Pipeline(pack, settings.cache, Device.CPU, os.cpu_count() or 1)
+    dimension = pipeline.poor_regions.weights.shape[1]
     if imported_dimension not in (None, dimension):
         raise ModelError(
             f"The file's vectors have the dimension {imported_dimension}, and {pack.name} makes {dimension}."

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from index.store.records import Row, at_place
+from index.store.records import Row, at_place, page_index
 from schemas.arrays import Floats
 from schemas.errors import PhotoError
 from workers.photo_files import read_photo
@@ -29,10 +29,11 @@ def same_picture(a: Row, b: Row) -> bool | None:
 
 
 def difference(a: Row, b: Row) -> float:
-    ours, theirs = (_look_at(face["photo"], face["face_id"], tuple(face["box"])) for face in (a, b))
+    ours, theirs = (_look_at(face["photo"], face["face_id"], page_index(face), tuple(face["box"])) for face in (a, b))
     if abs(ours.size[0] * theirs.size[1] / (ours.size[1] * theirs.size[0]) - 1) > _SHAPE:
         return np.inf
-    if at_place([a], [round(at * ours.size[0] / theirs.size[0]) for at in b["box"]]) is None:
+    scaled_box = [round(at * ours.size[0] / theirs.size[0]) for at in b["box"]]
+    if at_place([a], {**a, "box": scaled_box}) is None:
         return np.inf
     shares = np.divide(a["box"], ours.size * 2)
     pairs = (ours.whole, theirs.whole), (ours.part(shares), theirs.part(shares))
@@ -55,11 +56,11 @@ class _Look(NamedTuple):
 
 
 @lru_cache(maxsize=_LOOKS_KEPT)
-def _look_at(photo: str, face_id: str, box: tuple[int, ...]) -> _Look:
+def _look_at(photo: str, face_id: str, page: int, box: tuple[int, ...]) -> _Look:
     """The face id changes with the photo's bytes, and so keeps the cache true."""
     if isinstance(data := read_photo(photo), PhotoError):
         raise data
-    decoded, width = Photo(data), box[2] - box[0]
+    decoded, width = Photo(data, page), box[2] - box[0]
     scale = 1 / (1 << max(0, (width // _DECODED).bit_length() - 1))
     grey = Image.fromarray(decoded.scaled(scale)).convert("L")
     wider = (np.array(box) + np.array([-1, -1, 1, 1]) * width * _MARGIN) * scale

@@ -6,7 +6,7 @@ from pathlib import Path
 from index.store.objects import Objects, open_objects
 from schemas.errors import PhotoError, StorageError
 from schemas.options import Failure
-from workers.vision.photo import check_size
+from workers.vision.decoding import check_size
 
 
 def read_photo(photo: str) -> bytes | PhotoError:

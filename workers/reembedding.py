@@ -9,7 +9,7 @@ import pyarrow as pa
 from index.store import receipts
 from index.store.keys import among, content_hash
 from index.store.parquet import ints, kept, read_file, write_file
-from index.store.records import Row, at_place
+from index.store.records import Row, at_place, page_index
 from index.store.segments import file_name
 from index.store.view import Stretch, View
 from schemas.errors import PhotoError
@@ -21,6 +21,9 @@ from workers.pipelines import loaded_pipeline
 from workers.vision.geometry import Detections
 from workers.vision.photo import Photo
 from workers.vision.pipeline import Pipeline
+from workers.vision.turning import tilts
+
+_SAME_WAY_UP = 25  # degrees
 
 
 class Staged(Record):
@@ -69,7 +72,8 @@ class Reembedding:
             data = read_photo(name) if contents[name] else None
             try:
                 if isinstance(data, bytes) and content_hash(data) == contents[name]:
-                    self._embed_photo(pipeline, Photo(data), list(group))
+                    for page, on_page in itertools.groupby(sorted(group, key=page_index), page_index):
+                        self._embed_photo(pipeline, Photo(data, page), list(on_page))
                     continue
             except PhotoError:
                 pass
@@ -82,7 +86,7 @@ class Reembedding:
         seen = [
             {"box": box, "landmarks": marks} for box, marks in zip(found.boxes.tolist(), found.landmarks, strict=True)
         ]
-        places = [at_place(seen, face["box"]) or face for face in faces]
+        places = [_better_place(face, at_place(seen, {"box": face["box"]})) for face in faces]
         boxes = np.array([place["box"] for place in places], np.float32)
         landmarks = np.array([np.reshape(place["landmarks"], (5, 2)) for place in places], np.float32)
         crops = pipeline.embedder.crops(
@@ -90,3 +94,11 @@ class Reembedding:
         )
         for face, marks, vector in zip(faces, landmarks, pipeline.embedder.embed(crops), strict=True):
             face.update(landmarks=marks.ravel().tolist(), embedding=vector)
+
+
+def _better_place(stored: Row, seen: Row | None) -> Row:
+    """An upright look puts wrong landmarks on a turned face, which then keeps its stored ones."""
+    if seen is None:
+        return stored
+    before, now = tilts(np.reshape([np.ravel(stored["landmarks"]), np.ravel(seen["landmarks"])], (2, 5, 2)))
+    return seen if abs((before - now + 180) % 360 - 180) < _SAME_WAY_UP else stored

@@ -1,6 +1,7 @@
 """The commands that correct a gallery and keep it true."""
 
 import logging
+import math
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -143,7 +144,12 @@ def _lookalikes(photo: str, settings: "Settings") -> list["Hit"]:
     view = View.open(settings.gallery)
     (faces,) = Probes(view.snapshot.recipe, settings).of_files([photo])
     with open_searcher(view, settings) as searcher:
-        return lookalikes(searcher, main_vector(photo, faces), settings.fpir)
+        vector = main_vector(photo, faces)
+        if math.isinf(searcher.matcher.readability.penalties(vector[None])[0]):
+            logger.warning(
+                "The face in %s is too poor to match anything but its own copies. Use a better photo.", photo
+            )
+        return lookalikes(searcher, vector, settings.fpir)
 
 
 def _nothing_erased(hits: list["Hit"]) -> "Receipt":

@@ -73,9 +73,13 @@ def _search_lines(results: "SearchResults") -> Iterator[str]:
             yield f"{result.query}: {result.error or 'no face found'}"
         for face in result.faces:
             where = f" face at {face.box}" if face.box else ""
+            where += f" on page {face.page}" if face.page else ""
             fault = f" ({face.rejected})" if face.rejected else ""
             basis = face.threshold_basis + (", extrapolated" if face.threshold_extrapolated else "")
-            yield f"{result.query}:{where}{fault} threshold {face.threshold:.3f} (from {basis})"
+            verdict = (
+                "too poor to match anyone" if face.unreadable else f"threshold {face.threshold:.3f} (from {basis})"
+            )
+            yield f"{result.query}:{where}{fault} {verdict}"
             width = max((len(hit.identity or "-") for hit in face.hits), default=0)
             for hit in face.hits:
                 verdict = "match" if hit.match else ""

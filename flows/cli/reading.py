@@ -68,13 +68,18 @@ def compare(
     json: Json = False,
 ) -> None:
     """Say whether the main faces of two photos are the same person. Needs no gallery."""
+    from index.search.calibration import matcher_for
+    from index.store.objects import open_objects
+    from index.store.view import View
     from schemas.settings import Settings
     from workers.enrolment import snapshot_or_blank
     from workers.query.probes import Probes, compare_photos
 
     settings = Settings.load(gallery=gallery, model=model, device=device, fmr=fmr)
     snapshot = snapshot_or_blank(settings)
-    show(compare_photos((a, b), Probes(snapshot.recipe, settings).of_files((a, b)), snapshot, settings.fmr), json)
+    probes = Probes(snapshot.recipe, settings)
+    matcher = matcher_for(View(open_objects(settings.gallery), snapshot), probes.poor_regions)
+    show(compare_photos((a, b), probes.of_files((a, b)), matcher, settings.fmr), json)
 
 
 def status(gallery: Gallery = None, fpir: Fpir = None, json: Json = False) -> None:

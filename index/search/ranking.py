@@ -1,6 +1,6 @@
 """Best-first lists of scores and row numbers, one for each query. Short lists end in -inf and -1."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -54,10 +54,14 @@ class Neighbours:
 
     ranking: Ranking
     faces: pa.Table
+    penalties: Floats  # of each of `faces`, for being poor
 
     @classmethod
-    def among(cls, ranking: Ranking, batches: Sequence[pa.RecordBatch]) -> Self:
-        """For a ranking whose rows count through `batches`. Keeps only the faces that it names."""
+    def among(cls, ranking: Ranking, batches: Sequence[pa.RecordBatch], penalties: Callable[[Ints], Floats]) -> Self:
+        """For a ranking whose rows count through `batches`. Keeps only the faces that it names.
+
+        `penalties` is given their rows, in order.
+        """
         rows, at = np.unique(ranking.rows, return_inverse=True)
         at = at.reshape(ranking.rows.shape) - (rows[0] < 0)
         firsts = np.cumsum([0, *map(len, batches)])
@@ -66,11 +70,12 @@ class Neighbours:
             batches[b].take(rows[bounds[b] : bounds[b + 1]] - firsts[b])
             for b in np.flatnonzero(np.diff(bounds)).tolist()
         ]
-        return cls(Ranking(ranking.scores, at), pa.Table.from_batches(parts, HITS))
+        return cls(Ranking(ranking.scores, at), pa.Table.from_batches(parts, HITS), penalties(rows[rows >= 0]))
 
     @classmethod
     def merged(cls, parts: Sequence[Self], k: int) -> Self:
         if len(parts) == 1:
             return parts[0]
         firsts = np.cumsum([0, *(len(part.faces) for part in parts)])
-        return cls(merged([part.ranking for part in parts], firsts, k), pa.concat_tables(part.faces for part in parts))
+        faces, penalties = pa.concat_tables(part.faces for part in parts), [part.penalties for part in parts]
+        return cls(merged([part.ranking for part in parts], firsts, k), faces, np.concatenate(penalties))

@@ -1,7 +1,6 @@
 """A searcher for upkeep: a release too large to hold is searched in parts, wherever a map function runs them."""
 
 from dataclasses import dataclass
-from functools import partial
 
 from index.parallel import MapFunction, in_parts_of
 from index.search.filters import Filter
@@ -11,6 +10,7 @@ from index.search.shard_set import ShardSet
 from index.store.view import View
 from schemas.arrays import Floats, Ints
 from schemas.log import Shard
+from schemas.readability import Readability
 from schemas.settings import Settings
 
 _HELD_BYTES = 1 << 30  # of codes, in one process
@@ -28,9 +28,10 @@ class _Scattered:
     run: MapFunction
     parts: list[list[Shard]]
 
-    def search(self, queries: Floats, k: int, only: Filter, died: Ints) -> Neighbours:
-        return Neighbours.merged(list(self.run(partial(_search, self.view, queries, k, only, died), self.parts)), k)
+    def search(self, queries: Floats, k: int, only: Filter, died: Ints, readability: Readability) -> Neighbours:
+        view = self.view  # so that the task does not carry `self.run` along
 
+        def search_part(shards: list[Shard]) -> Neighbours:
+            return ShardSet(view, shards, Settings.load().cache).search(queries, k, only, died, readability)
 
-def _search(view: View, queries: Floats, k: int, only: Filter, died: Ints, shards: list[Shard]) -> Neighbours:
-    return ShardSet(view, shards, Settings.load().cache).search(queries, k, only, died)
+        return Neighbours.merged(list(self.run(search_part, self.parts)), k)

@@ -2,35 +2,70 @@
 
 import copy
 from pathlib import Path
-from typing import Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
+import pyarrow as pa
 
 from index.search.filters import EVERYTHING, Filter
-from index.search.ranking import Neighbours, Ranking
+from index.search.matching import Matcher, raised
+from index.search.ranking import Neighbours
 from index.search.shard_set import NO_SERIALS, ShardSet
 from index.search.tail import Tail, faces_since
-from index.search.thresholds import threshold_for
+from index.search.thresholds import stretch
 from index.store.keys import distinct
 from index.store.view import View
-from schemas.arrays import Floats, Ints
+from schemas.arrays import Floats, Ints, Mask
+from schemas.readability import Readability
 from schemas.results import FaceResult, Hit
 
 _FIRST_MATCHES = 64
+_MORE = 8  # times as many faces are fetched when the last fetch did not settle the answer
+_MOST_FETCHED = 4096  # for one probe, to get past poor faces
+_DEMOTED = 0.1  # a stored face with a larger penalty is ranked by its score less that penalty
+_LAST = 10  # a penalty that ranks a face behind all readable ones, and still in order with its like
 
 
 class Shards(Protocol):
     """A release's shards, here or on other machines."""
 
-    def search(self, queries: Floats, k: int, only: Filter, died: Ints) -> Neighbours: ...
+    def search(self, queries: Floats, k: int, only: Filter, died: Ints, readability: Readability) -> Neighbours: ...
+
+
+class _Judged(NamedTuple):
+    """Each probe's faces in the order of its hits, as (probes, faces). Short lines end in row -1."""
+
+    scores: Floats
+    rows: Ints  # of `faces`
+    matches: Mask
+    demoted: Mask
+    faces: pa.Table
+
+    def columns(self, chosen: Ints) -> "_Judged":
+        """`chosen` is the same for all probes, or has a line for each."""
+        at = np.arange(len(self.rows))[:, None], chosen
+        return _Judged(self.scores[at], self.rows[at], self.matches[at], self.demoted[at], self.faces)
+
+    def hits(self) -> list[list[Hit]]:
+        found = self.rows >= 0
+        faces = iter(self.faces.take(self.rows[found]).drop_columns("serial").to_pylist())
+        lines = zip(self.scores.tolist(), self.matches.tolist(), found.sum(axis=1), strict=True)
+        return [
+            [
+                Hit(**next(faces), score=score, match=match)
+                for score, match in zip(scores[:count], matches, strict=False)
+            ]
+            for scores, matches, count in lines
+        ]
 
 
 class Searcher:
     """Never changes, so it is safe to use from several threads."""
 
-    def __init__(self, view: View, cache: Path, shards: Shards | None = None) -> None:
+    def __init__(self, view: View, cache: Path, shards: Shards | None = None, matcher: Matcher | None = None) -> None:
         """`shards` searches the release's shards if they are not to be loaded into this process."""
         self.view, self.snapshot = view, view.snapshot
+        self.matcher = matcher or Matcher.of(view)
         self.release = release = view.snapshot.release
         self.tail = Tail(faces_since(view, release.covers))
         self._shards = shards or (ShardSet(view, release.shards, cache) if release.shards else None)
@@ -42,7 +77,7 @@ class Searcher:
         later = copy.copy(self)
         later._died = distinct(self._died, died)
         if view.snapshot.fingerprint == self.snapshot.fingerprint:
-            later.view, later.snapshot = view, view.snapshot
+            later.view, later.snapshot, later.matcher = view, view.snapshot, self.matcher.after(view)
             news = View(view.objects, view.snapshot)
             news.dead = died  # no other death can concern a row this new
             later.tail = self.tail.after(faces_since(news, self.snapshot.next_serial), died)
@@ -51,11 +86,11 @@ class Searcher:
         return later
 
     def nearest(self, queries: Floats, k: int, only: Filter = EVERYTHING) -> Neighbours:
-        """`queries` are unit vectors of the gallery's dimension."""
-        queries = np.ascontiguousarray(queries, np.float32)
-        parts = [self._shards.search(queries, k, only, self._died)] if self._shards else []
+        """By the cosine alone. `queries` are unit vectors of the gallery's dimension."""
+        queries, readability = np.ascontiguousarray(queries, np.float32), self.matcher.readability
+        parts = [self._shards.search(queries, k, only, self._died, readability)] if self._shards else []
         if len(self.tail) or not parts:
-            parts.append(self.tail.search(queries, k, only))
+            parts.append(self.tail.search(queries, k, only, readability))
         return Neighbours.merged(parts, k)
 
     def matches(self, queries: Floats, fpir: float, only: Filter = EVERYTHING) -> list[Hit]:
@@ -66,45 +101,74 @@ class Searcher:
             results = self.search(queries, k, fpir, only)
             for hit in sorted((hit for each in results for hit in each.hits if hit.match), key=lambda hit: hit.score):
                 hits[hit.face_id] = hit
-            queries, k = queries[[len(each.hits) == k and each.hits[-1].match for each in results]], 8 * k
+            unfinished = [len(each.hits) == k and each.hits[-1].match for each in results]
+            queries, k = queries[unfinished], _MORE * k
         return sorted(hits.values(), key=lambda hit: -hit.score)
 
     def search(
         self, queries: Floats, k: int, fpir: float, only: Filter = EVERYTHING, per_identity: bool = False
     ) -> list[FaceResult]:
+        """Each probe's matches come first, and then the other faces, with the poor ones moved down."""
         if not len(queries):
             return []
-        threshold = threshold_for(self.snapshot, fpir, self.snapshot.faces)
+        stated = self.matcher.threshold(fpir, self.snapshot.faces)
+        penalties = self.matcher.readability.penalties(queries)
         if per_identity:
-            hits = [self._people(query, k, only, threshold.threshold) for query in queries]
+            hits = [self._people(query, k, only, stated.threshold) for query in queries]
         else:
-            hits = _hits(self.nearest(queries, k, only), threshold.threshold)
+            hits = self._faces(queries, k, k, only, stated.threshold)
         if only.prefixes:
             hits = [[only.shown(hit) for hit in its_hits] for its_hits in hits]
-        fields = threshold.model_dump()
-        return [FaceResult(hits=its_hits, **fields) for its_hits in hits]
+        basis = stated.model_dump(exclude={"threshold"})
+        probes = zip(hits, raised(stated.threshold, penalties).tolist(), np.isinf(penalties).tolist(), strict=True)
+        return [
+            FaceResult(hits=its_hits, threshold=threshold, unreadable=unreadable, **basis)
+            for its_hits, threshold, unreadable in probes
+        ]
+
+    def _faces(self, queries: Floats, k: int, fetched: int, only: Filter, threshold: float) -> list[list[Hit]]:
+        """The first k of `fetched` faces. Probes for which poor faces took the places fetch more."""
+        judged, may_miss_matches = self._judged(queries, fetched, only, threshold)
+        first = judged.columns(np.arange(k))
+        hits = first.hits()
+        is_full = judged.rows[:, -1] >= 0
+        shows_poor = first.demoted.any(axis=1) & (fetched < _MORE * _MORE * k)
+        again = np.flatnonzero(is_full & (shows_poor | (may_miss_matches & ~first.matches[:, -1])))
+        if fetched < _MOST_FETCHED + k:
+            more = min(_MORE * fetched, _MOST_FETCHED + k)
+            for part in np.array_split(again, 1 + len(again) * more // (1 << 20)) if len(again) else ():
+                for probe, its_hits in zip(part, self._faces(queries[part], k, more, only, threshold), strict=True):
+                    hits[probe] = its_hits
+        return hits
 
     def _people(self, query: Floats, k: int, only: Filter, threshold: float) -> list[Hit]:
         """The best face of each of the k nearest identities. An unlabelled face counts as its own identity."""
         fetched = 4 * k
         while True:
-            found = self.nearest(query[None], fetched, only)
-            rows = found.ranking.rows[0][found.ranking.rows[0] >= 0]
+            judged, (may_miss_matches,) = self._judged(query[None], fetched, only, threshold)
+            rows = judged.rows[0][judged.rows[0] >= 0]
             firsts: dict[str | int, int] = {}
-            for place, identity in enumerate(found.faces["identity"].take(rows).to_pylist()):
+            for place, identity in enumerate(judged.faces["identity"].take(rows).to_pylist()):
                 firsts.setdefault(place if identity is None else identity, place)
-            if len(firsts) >= k or len(rows) < fetched:
-                places = list(firsts.values())[:k]
-                ranking = Ranking(found.ranking.scores[:, places], found.ranking.rows[:, places])
-                return _hits(Neighbours(ranking, found.faces), threshold)[0]
-            fetched *= 8
+            best = judged.columns(np.array(list(firsts.values())[:k], np.int64))
+            crowded_out = best.demoted.any() or (may_miss_matches and not best.matches.all())
+            if len(rows) < fetched or (len(firsts) >= k and not (crowded_out and fetched < _MOST_FETCHED)):
+                return best.hits()[0]
+            fetched *= _MORE
 
-
-def _hits(found: Neighbours, threshold: float) -> list[list[Hit]]:
-    scores, rows = found.ranking
-    faces = iter(found.faces.take(rows[rows >= 0]).drop_columns("serial").to_pylist())
-    lines = np.clip(scores.astype(float), -1, 1).round(6).tolist()
-    return [
-        [Hit(**next(faces), score=score, match=score >= threshold) for score in line[:count]]
-        for line, count in zip(lines, (rows >= 0).sum(axis=1), strict=True)
-    ]
+    def _judged(self, queries: Floats, fetched: int, only: Filter, threshold: float) -> tuple[_Judged, Mask]:
+        """The nearest faces in the order of hits, and for which probes a face beyond them could still match."""
+        found = self.nearest(queries, fetched, only)
+        rows = found.ranking.rows
+        scores = np.clip(found.ranking.scores.astype(float), -1, 1).round(6)
+        own = self.matcher.readability.penalties(queries)
+        stored = np.append(found.penalties, np.float32(0))[rows]  # row -1 takes the 0
+        matches = (scores >= raised(threshold, own[:, None] + stored)) & (rows >= 0)
+        # An unreadable probe has nothing to gain from another order.
+        demoted = (stored > _DEMOTED) & ~matches & np.isfinite(own)[:, None]
+        may_miss_matches = scores[:, -1] >= raised(threshold, own)
+        judged = _Judged(scores, rows, matches, demoted, found.faces)
+        if stored.any():
+            merit = stretch(scores) - np.where(demoted, np.minimum(stored, _LAST), 0)
+            judged = judged.columns(np.lexsort((-scores, -merit, ~matches, rows < 0), axis=1))
+        return judged, may_miss_matches

@@ -21,6 +21,7 @@ from index.store.keys import distinct
 from index.store.view import View
 from schemas.arrays import Floats, Ints, Mask
 from schemas.log import Shard
+from schemas.readability import NO_PENALTIES, Readability
 
 _EXACT_ROWS = 20_000  # a filter that leaves no more than this of a shard is cheaper to search exactly
 _MOST_CANDIDATES = 1 << 15
@@ -49,7 +50,9 @@ class ShardSet:
         self._faces = [batch for shard in self._shards for batch in shard.faces.to_batches()]
         self._masks = lru_cache(maxsize=8)(lambda only: [only.mask(shard.faces) for shard in self._shards])
 
-    def search(self, queries: Floats, k: int, only: Filter, died: Ints = NO_SERIALS) -> Neighbours:
+    def search(
+        self, queries: Floats, k: int, only: Filter, died: Ints = NO_SERIALS, readability: Readability = NO_PENALTIES
+    ) -> Neighbours:
         """`died` has the serials that died after the shards were opened, so a longer one holds a shorter."""
         count, dead = self._last_dead
         if count != len(died):
@@ -57,7 +60,19 @@ class ShardSet:
             self._last_dead = len(died), dead
         with _numpy_blas().limit(limits=1):  # or its threads spin after each product, while FAISS needs the cores
             parts = self._in_shares(queries, k, only, dead)
-        return Neighbours.among(Ranking(*map(np.vstack, zip(*parts, strict=True))), self._faces)
+            ranking = Ranking(*map(np.vstack, zip(*parts, strict=True)))
+            return Neighbours.among(ranking, self._faces, partial(self._penalties, readability))
+
+    def _penalties(self, readability: Readability, rows: Ints) -> Floats:
+        """`rows` are in order, and count through all shards."""
+        if not readability or not len(rows):
+            return np.zeros(len(rows), np.float32)
+        by_shard = np.split(rows, np.searchsorted(rows, self._firsts[1:-1]))
+        blocks = (
+            shard.blocks(its_rows - first)
+            for shard, its_rows, first in zip(self._shards, by_shard, self._firsts, strict=False)
+        )
+        return np.concatenate([readability.penalties(vectors) for part in blocks for vectors, _ in part])
 
     def _in_shares(self, queries: Floats, k: int, only: Filter, dead: Ints) -> list[Ranking]:
         ranked = partial(self._ranked, k=k, only=only, dead=dead)

@@ -22,24 +22,36 @@ _LINK_RATE = 0.01  # unlabelled faces that would match at this rate are taken fo
 _HEAVY_TAIL = 1.15
 
 
-def fit_strangers(vectors: Floats, labels: Ints) -> Calibration | None:
-    """`labels` numbers the identities, with -1 for none.
+def fit_strangers(vectors: Floats, labels: Ints, penalties: Floats | None = None) -> Calibration | None:
+    """`labels` numbers the identities, with -1 for none. Scores are measured less both faces' `penalties`.
 
     The result's `probes` counts each person once. None if there are too few pairs of different people.
     """
-    by_labels = len(np.unique(labels[labels >= 0])) >= ENOUGH_PEOPLE
-    pool = np.flatnonzero(labels >= 0) if by_labels else np.arange(len(vectors))
-    probes = np.random.default_rng(0).permutation(pool)[:_PROBES]
-    scores = vectors[probes] @ vectors.T
-    surely_same = (labels[probes, None] == labels) & (labels >= 0)
-    surely_same[np.arange(len(probes)), probes] = True
-    unknown = (labels[probes, None] < 0) | (labels < 0)
-
-    centre, spread = _bulk(scores, surely_same | (unknown & (scores >= _low_link(scores))))
+    penalties = np.zeros(len(vectors), np.float32) if penalties is None else penalties
+    readable = penalties == 0  # the rate is stated for these; penalties hold poorer probes below it
+    by_labels = len(np.unique(labels[readable & (labels >= 0)])) >= ENOUGH_PEOPLE
+    pool = np.flatnonzero(readable & (labels >= 0) if by_labels else readable)
+    if not len(pool):
+        return None
+    scores, surely_same, unknown = _compared(vectors, labels, np.random.default_rng(0).permutation(pool)[:_PROBES])
+    centre, spread = _bulk(scores, surely_same, unknown)
     link = math.tanh(centre + _HEAVY_TAIL * spread * _deviations(len(vectors)))
     same = surely_same | (unknown & (scores >= link))
     _add_other_photos(same, unknown, vectors, link)
+    scores[:, ~readable] = np.tanh(stretch(scores[:, ~readable]) - penalties[~readable])
     return _fit(scores, same, centre, by_labels)
+
+
+def stranger_bulk(vectors: Floats, labels: Ints) -> tuple[float, float]:
+    """The centre and spread of atanh(score) between different people."""
+    return _bulk(*_compared(vectors, labels, np.random.default_rng(0).permutation(len(vectors))[: _PROBES // 4]))
+
+
+def _compared(vectors: Floats, labels: Ints, probes: Ints) -> tuple[Floats, Mask, Mask]:
+    """The probes' scores with all faces, the pairs that are one person, and the pairs of which labels say nothing."""
+    surely_same = (labels[probes, None] == labels) & (labels >= 0)
+    surely_same[np.arange(len(probes)), probes] = True
+    return vectors[probes] @ vectors.T, surely_same, (labels[probes, None] < 0) | (labels < 0)
 
 
 def _low_link(scores: Floats) -> float:
@@ -55,8 +67,9 @@ def _deviations(faces: int) -> float:
     return NormalDist().inv_cdf(1 - _LINK_RATE / faces)
 
 
-def _bulk(scores: Floats, same: Mask) -> tuple[float, float]:
+def _bulk(scores: Floats, surely_same: Mask, unknown: Mask) -> tuple[float, float]:
     """The centre and spread of the scores between different people, counting each person once as a probe."""
+    same = surely_same | (unknown & (scores >= _low_link(scores)))
     some = np.s_[:, :: 1 + scores.shape[1] // 500]
     weights = (~same[some] + 1e-9) / same.sum(axis=1, keepdims=True)
     centre, high = stretch(

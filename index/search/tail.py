@@ -1,6 +1,7 @@
 """The faces that are newer than the release, searched exactly."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -12,6 +13,7 @@ from index.search.shard import Batch, batches_in
 from index.store.parquet import live_rows
 from index.store.view import View
 from schemas.arrays import Floats, Ints, Mask
+from schemas.readability import Readability
 from schemas.tables import HITS
 
 _BLOCK_FACES = 1 << 15  # so that a change copies little of a long tail
@@ -36,17 +38,22 @@ class Tail:
         blocks = [*self._blocks, *new]
         return type(self)(_only(block, live_rows(block[0], died)) for block in blocks)
 
-    def search(self, queries: Floats, k: int, only: Filter) -> Neighbours:
+    def search(self, queries: Floats, k: int, only: Filter, readability: Readability) -> Neighbours:
         parts = []
         for block in self._blocks or [(HITS.empty_table(), queries[:0])]:
             faces, vectors = _only(block, only.mask(block[0]))
             ranking = exact(queries, [(vectors, np.arange(len(faces)))], k)
-            parts.append(Neighbours.among(ranking.reaching(only.least_score), faces.to_batches()))
+            penalties = partial(_penalties, readability, vectors)
+            parts.append(Neighbours.among(ranking.reaching(only.least_score), faces.to_batches(), penalties))
         return Neighbours.merged(parts, k)
 
 
 def faces_since(view: View, serial: int) -> list[Batch]:
     return list(batches_in(view, view.stretches(serial)))
+
+
+def _penalties(readability: Readability, vectors: Floats, rows: Ints) -> Floats:
+    return readability.penalties(vectors[rows]) if readability else np.zeros(len(rows), np.float32)
 
 
 def _only(block: Batch, mask: Mask | None) -> Batch:

@@ -23,7 +23,8 @@ _CAUTIOUS = {
     "facenet": Calibration(basis="pack", centre=0.02, location=0.12, scale=0.066),
 }
 _ARCFACE_DEVIATION = 0.092
-_HIGHEST = 0.9995  # a copy of the same photo still matches
+_MARGIN = 0.75  # of the stated rate that is aimed at, since a fit to one sample can be a third off either way
+HIGHEST = 0.9995  # a copy of the same photo still matches
 _SEEN_ENOUGH = 3  # false matches that the calibration's sample should have held at this rate
 
 
@@ -31,14 +32,14 @@ def threshold_for(snapshot: Snapshot, rate: float, faces: int) -> Threshold:
     """The score that a stranger reaches against any of `faces` faces in a share `rate` of searches."""
     calibration = snapshot.calibration or cautious(snapshot.recipe.model)
     return Threshold(
-        threshold=round(min(_HIGHEST, score_at(calibration, rate, faces)), 4),
+        threshold=round(min(HIGHEST, score_at(calibration, rate, faces)), 4),
         threshold_basis=calibration.basis,
         threshold_extrapolated=rate * calibration.probes * calibration.sample < _SEEN_ENOUGH * max(1, faces),
     )
 
 
 def score_at(calibration: Calibration, rate: float, faces: int) -> float:
-    height = calibration.location + calibration.scale * math.log(max(1, faces) / rate)
+    height = calibration.location + calibration.scale * math.log(max(1, faces) / (_MARGIN * rate))
     return math.tanh(calibration.centre + max(0, height) ** (1 / POWER))
 
 

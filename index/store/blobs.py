@@ -18,6 +18,11 @@ def store_blob(objects: Objects, name: str, path: Path) -> Blob:
     return blob
 
 
+def store_bytes(objects: Objects, name: str, data: bytes) -> Blob:
+    objects.put(name, data)
+    return Blob(name=name, size=len(data), sha256=hashlib.sha256(data).hexdigest())
+
+
 def local_blob(objects: Objects, blob: Blob, cache: Path) -> Path:
     """The file's path: in the gallery if that is a folder, and otherwise in the cache, fetched and verified."""
     path = objects.local_path(blob.name)

@@ -99,7 +99,7 @@ class Job:
                 raise GalleryError("This job was silent for so long that its lease was revoked. Run it again.")
             if not commit.change.removed:  # a compaction moves rows and changes none
                 self._foreign_files += [file for file in commit.change.added if file.table != "links"]
-            self.head = self.head.after(commit.change)
+            self.head = self.head.after(commit.change, commit.format)
 
     def _still_hold(self, segments: Sequence[Segment]) -> list[bool]:
         holds, killed = [], set[int]()

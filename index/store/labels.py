@@ -4,11 +4,11 @@ import csv
 import io
 import os
 import posixpath
-import unicodedata
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
+from index.store.text import accent_forms, composed, read_text
 from schemas.errors import InputError
 
 MAX_FILE_BYTES = 1 << 30
@@ -32,7 +32,7 @@ class Labels:
         if self._by_folder:
             folder, slash, _ = key.partition("/")
             return (identity_name(folder) or None) if slash else None
-        if self._rows and (row := self._rows.get(_composed(self._prefix + key))):
+        if self._rows and (row := self._rows.get(composed(self._prefix + key))):
             self._matched.add(row[0])
             return row[2]
         return None
@@ -43,7 +43,7 @@ class Labels:
         return [f"line {line}: {photo}" for line, photo, _ in rows]
 
     def _load(self, path: Path) -> None:
-        real_folder = cache(os.path.realpath)
+        real_folder, prefix = cache(os.path.realpath), composed(self._prefix)
 
         def places(photo: str) -> Iterator[str]:
             if self._prefix.startswith("s3://"):
@@ -56,10 +56,11 @@ class Labels:
                 yield posixpath.join(real_folder(folder), name)
 
         for line, photo, identity in _read_rows(path):
-            inside = [place for place in places(photo) if place.startswith(self._prefix)]
+            inside = [place for place in places(photo) if composed(place).startswith(prefix)]
             # Relative to the source, to the CSV file or to the working folder: the first that exists.
-            place = next(filter(os.path.exists, inside), inside[0] if inside else photo)
-            first_line, _, first = self._rows.setdefault(_composed(place), (line, photo, identity))
+            existing = (place for place in inside if any(map(os.path.exists, accent_forms(place))))
+            place = next(existing, inside[0] if inside else photo)
+            first_line, _, first = self._rows.setdefault(composed(place), (line, photo, identity))
             if first != identity:
                 raise InputError(
                     f"{path} labels {photo} as {first!r} on line {first_line} and as {identity!r} on line "
@@ -69,22 +70,18 @@ class Labels:
 
 def identity_name(text: str) -> str:
     """One spelling for names that look the same."""
-    return " ".join(_composed(text).replace("\0", "").split())
-
-
-def _composed(text: str) -> str:
-    return unicodedata.normalize("NFC", text)  # macOS stores accents apart from their letters
+    return " ".join(composed(text).replace("\0", "").split())
 
 
 def _read_rows(path: Path) -> Iterator[tuple[int, str, str]]:
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise InputError(f"{path} is over {MAX_FILE_BYTES >> 30} GiB. Split it, and ingest once with each part.")
-        text = path.read_text(encoding="utf-8-sig")
+        text = read_text(path)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. --labels takes `folders` or a CSV file.") from None
     except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
+        raise InputError(f"{path} is neither UTF-8 nor UTF-16 text. Save it as 'CSV UTF-8'.") from None
 
     delimiter, header_line, header = _find_header(path, text)
     photo_at, identity_at = map(header.index, _COLUMNS)

@@ -29,9 +29,9 @@ class Log:
             first = self._read(_key(1), Commit)
             if first is None or first.change.recipe is None:
                 return None
-            snapshot = Snapshot(recipe=first.change.recipe).after(first.change)
+            snapshot = Snapshot(recipe=first.change.recipe).after(first.change, first.format)
         for commit in self.since(snapshot.version):
-            snapshot = snapshot.after(commit.change)
+            snapshot = snapshot.after(commit.change, commit.format)
         return snapshot
 
     def require(self) -> Snapshot:

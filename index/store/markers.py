@@ -6,7 +6,7 @@ import numpy as np
 
 from index.store.draft import Draft
 from index.store.keys import among, content_hash, distinct, keys_of
-from index.store.records import PhotoRecord, Row, at_place
+from index.store.records import PhotoRecord, Row, at_place, place_of
 from index.store.view import View
 from schemas.arrays import Floats, Mask
 from schemas.tables import WITHHELD
@@ -21,7 +21,7 @@ def mark(draft: Draft, faces: list[tuple[PhotoRecord, Row]], photos: list[PhotoR
     marks += [(content_hash(face["embedding"].tobytes()), {}) for _, face in faces if face["embedding"] is not None]
     stored = draft.markers(content for content, _ in marks if content)
     for content, face in marks:
-        if content and all(marker["box"] != face.get("box") for marker in stored[content]):
+        if content and all(place_of(marker) != place_of(face) for marker in stored[content]):
             stored[content].append(_marker(content, face))
 
 
@@ -31,7 +31,7 @@ def carry_over(draft: Draft, record: PhotoRecord) -> None:
     content = record.row["content"]
     stored = draft.markers({content, *(row["content"] for row in earlier if row.get("content"))})
     for marker in [marker for other, markers in stored.items() if other != content for marker in markers]:
-        face = at_place(record.faces, marker["box"])
+        face = at_place(record.faces, marker)
         if (
             face
             and face["box"] == marker["box"]
@@ -50,7 +50,7 @@ def marked(draft: Draft, record: PhotoRecord) -> list[Row]:
         return []
     if bars_all(draft, content):
         return list(record.faces)
-    found = (at_place(record.faces, marker["box"]) for marker in draft.markers([content])[content])
+    found = (at_place(record.faces, marker) for marker in draft.markers([content])[content])
     return [face for face in found if face]
 
 
@@ -80,4 +80,4 @@ def barred_vectors(view: View, vectors: Floats) -> tuple[Mask, np.ndarray]:
 
 
 def _marker(content: str, face: Row) -> Row:
-    return {"content": content, "box": face.get("box"), "detection_score": face.get("detection_score")}
+    return {"content": content, **{name: face.get(name) for name in ("page", "box", "detection_score")}}

@@ -21,7 +21,10 @@ from index.store.sources import Source
 from index.store.view import View
 from schemas.log import TableName
 from schemas.options import PASSING_FAILURES
-from schemas.tables import MARKERS, PHOTOS
+from schemas.tables import MARKERS, PHOTOS, READER
+
+# A photo that an earlier READER handled is looked at again if it gave no face, or may have more pages.
+DOCUMENTS = (".tif", ".tiff")
 
 _LISTED = pa.schema(
     [
@@ -34,7 +37,9 @@ _LISTED = pa.schema(
         ("part", pa.int64()),
     ]
 )
-_KNOWN = pa.schema(map(PHOTOS.field, ("photo", "version", "label", "failure", "levels", "min_face")))
+_KNOWN = pa.schema(
+    map(PHOTOS.field, ("photo", "version", "label", "failure", "levels", "min_face", "status", "reader"))
+)
 _ERASED = pa.schema(map(MARKERS.field, ("key", "version")))
 _ROWS_AT_ONCE = 10_000
 _FIRST_ROUND_SECONDS = 2
@@ -49,6 +54,8 @@ _PENDING = """
     WHERE part >= $first AND part < $stop AND (
           known.version IS DISTINCT FROM listed.version
        OR list_contains($passing, known.failure)
+       OR known.reader IS DISTINCT FROM $reader AND (
+              known.status != 'ok' OR list_contains($documents, '.' || lower(string_split(photo, '.')[-1])))
        OR known.failure IS NULL AND (
               listed.label IS NOT NULL AND coalesce(known.label NOT IN (listed.label, ''), true)
            OR NOT list_contains(known.levels, $quality)
@@ -116,6 +123,8 @@ class Pending:
         recipe = self._view.snapshot.recipe
         fixed = {
             "passing": list(map(str, PASSING_FAILURES)),
+            "reader": READER,
+            "documents": list(DOCUMENTS),
             "quality": str(recipe.quality),
             "min_face": recipe.min_face,
         }

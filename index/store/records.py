@@ -57,11 +57,22 @@ def rows_of(table: pa.Table, dimension: int) -> list[Row]:
     return [{**row, "embedding": None if missing else next(vectors)} for row, missing in pairs]
 
 
-def at_place(faces: Iterable[Row], box: Sequence[int] | None) -> Row | None:
-    """The face that this box, in the same picture, is a box of."""
+def page_index(face: Row) -> int:
+    """From 0."""
+    return int(face.get("page") or 1) - 1
+
+
+def place_of(face: Row) -> tuple[int | None, list[int] | None]:
+    """The page and the box of a face, or of a marker."""
+    return face.get("page"), face.get("box")
+
+
+def at_place(faces: Iterable[Row], other: Row) -> Row | None:
+    """The face that lies where `other` does, in the same picture."""
+    page, box = place_of(other)
     if not box:
         return None
-    shares = [(overlap(face["box"], box), face) for face in faces if face.get("box")]
+    shares = [(overlap(face["box"], box), face) for face in faces if face.get("box") and face.get("page") == page]
     share, face = max(shares, key=lambda pair: pair[0], default=(0, None))
     return face if share >= _SAME_PLACE else None
 

@@ -19,7 +19,7 @@ _SKIPPED_EXTENSIONS = {
     "video": "3gp avi flv lrv m2ts m4v mkv mov mp4 mpeg mpg mts webm wmv",
     "camera_raw": "arw cr2 cr3 crw dng nef nrw orf pef raf raw rw2 srw",
     "sidecar": "aae db dop ini json pp3 thm txt xml xmp",
-    "gallery": "codes rows training vectors",
+    "gallery": "codes readability rows training vectors",
     "other_file": "7z crdownload docx gz ico log m4a md npy onnx parquet part pptx psd rar svg tmp toml xlsx yaml yml",
 }
 _SKIPPED = {

@@ -33,7 +33,7 @@ class VectorFile:
             if missing := [name for name in ("photo", "embedding") if name not in named]:
                 raise InputError(f"{path} has no `{missing[0]}` column. Its columns are: {', '.join(schema.names)}.")
             kept = [name for name in EXPORTED["faces"] if name not in ("face_id", "copy_of")]
-            wanted = kept if {"face_id", *kept} <= set(named) else ["photo", "identity", "embedding"]
+            wanted = kept if {"face_id", *kept} - {"page"} <= set(named) else ["photo", "identity", "embedding"]
             self._columns = {name: named[name] for name in wanted if name in named}
             kind = schema.field(named["embedding"]).type
             if not (

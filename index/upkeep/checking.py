@@ -49,7 +49,8 @@ def _replayed(log: Log, last: int) -> Snapshot:
     first = log.commit(1).change
     snapshot = Snapshot.model_validate({"recipe": first.recipe})
     for version in range(1, max(last, opened.version if opened else 0) + 1):
-        snapshot = snapshot.after(log.commit(version).change)
+        commit = log.commit(version)
+        snapshot = snapshot.after(commit.change, commit.format)
         if opened and version == opened.version and snapshot != opened:
             raise GalleryError(f"{log.objects.uri}/log/checkpoint.json disagrees with the commits. Delete it.")
     return snapshot

@@ -20,21 +20,27 @@ from index.upkeep.examination import examine
 from index.upkeep.purge import purge
 from index.upkeep.retention import unseen_identities
 from index.upkeep.sweep import sweep
+from schemas.readability import PoorRegions
 from schemas.settings import Settings
 from schemas.summaries import CleanupSummary
 
 _IDENTITIES_AT_ONCE = 1000
 
 
-def clean(objects: Objects, run: MapFunction, same_picture: SamePicture, settings: Settings) -> CleanupSummary:
+def clean(
+    objects: Objects, run: MapFunction, same_picture: SamePicture, settings: Settings, pack: PoorRegions | None = None
+) -> CleanupSummary:
+    """`pack` has the poor regions of the gallery's pack, if the gallery lacks them."""
     summary = CleanupSummary()
     with Job(objects) as job:
         summary.deleted_photos_expired = expire_deleted(job, settings.recovery)
         if settings.unseen_for is not None:
             summary.identities_removed = _erase_all(job, unseen_identities(job.view, settings.unseen_for))
+        # A crowd's centre is a mean of ten faces, of which an erased one may have been part.
+        last = job.head.calibration
+        recalibrate(job, True, pack, force=bool(last and last.erased < job.head.erased))
         if job.head.swept < job.head.erased:  # the examination can take long, and an erasure should not wait for it
             _reclaim(job, run, settings, summary)
-        recalibrate(job, finished=True)
         if job.head.faces >= EXACT_BELOW:  # or each new face would be compared with the whole tail
             job.refresh()
             build_release(job, run, shard_size=settings.shard_size)
@@ -55,14 +61,16 @@ def _reclaim(job: Job, run: MapFunction, settings: Settings, summary: CleanupSum
     summary.files_kept, summary.erasures_purged = swept.kept, job.head.swept >= job.head.erased
 
 
-def rehearse(objects: Objects, same_picture: SamePicture, settings: Settings) -> CleanupSummary:
+def rehearse(
+    objects: Objects, same_picture: SamePicture, settings: Settings, pack: PoorRegions | None
+) -> CleanupSummary:
     """The very same steps, with all that they write kept in a temporary folder."""
     with tempfile.TemporaryDirectory(prefix="facedex-") as scratch:
         overlay = Overlay(objects, Path(scratch))
         for holder, lease in leases.read_leases(overlay).items():
             if lease.reader and not leases.is_abandoned(lease):
                 overlay.delete(leases.lease_key(holder))  # it would have followed a real run
-        return clean(overlay, map, same_picture, settings).model_copy(update={"dry_run": True})
+        return clean(overlay, map, same_picture, settings, pack).model_copy(update={"dry_run": True})
 
 
 def _erase_all(job: Job, identities: list[str]) -> int:

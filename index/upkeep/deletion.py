@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from index.parallel import in_parts
+from index.search.matching import Matcher
 from index.store.draft import Draft
 from index.store.job import Job
 from index.store.keys import keys_of
@@ -76,6 +77,6 @@ def _removal(source: Source, photos: list[str], view: View) -> tuple[Edit, int]:
             twins[twin.row["content"]].append(twin)
     for record in records:
         for twin in twins[record.row["content"]]:
-            inherit(twin, record, view.snapshot)
+            inherit(twin, record, Matcher.of(view))
         set_aside(draft, record)
     return draft.edit(), len(records)

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from index.search.filters import Filter
+from index.search.matching import Matcher
 from index.search.searcher import Searcher
 from index.search.thresholds import cautious
 from index.store import copies
@@ -25,6 +26,7 @@ _LISTS = 32  # a copy lies in one of the first few
 # How far apart two vectors may be, as a share of the distance between strangers: when the photos then prove to be
 # one picture, and when they cannot be looked at. On LFW, the closest two different photos are 0.056 apart.
 _DISTANCE, _DISTANCE_ALONE = 0.15, 0.02
+_ROUNDING = 1e-5
 
 SamePicture = Callable[[Row, Row], bool | None]  # None if it cannot tell
 _PAIRS = pa.schema([("a", pa.string()), ("b", pa.string()), ("score", pa.float32())])  # of face ids, the lower first
@@ -67,14 +69,20 @@ def fold(pairs: pa.Table, same_picture: SamePicture, view: View) -> tuple[Edit, 
         groups.setdefault(copies.group_of(face) or id_, []).append(face)
     groups = {face["face_id"]: members for members in groups.values() for face in members}
 
+    readability, usual = Matcher.of(view).readability, _stranger_distance(view.snapshot)
+
     def are_copies(a: Row, b: Row) -> bool:
-        distance = (1 - float(a["embedding"] @ b["embedding"])) / _stranger_distance(view.snapshot)
+        distance = (1 - float(a["embedding"] @ b["embedding"])) / usual
         # An imported row can name any path, so only photos that an ingest has read are opened.
         ours, theirs = (
             record and record.row["content"] for record in (draft.record(a["photo"]), draft.record(b["photo"]))
         )
         seen = same_picture(a, b) if ours and theirs and ours != theirs and distance <= _DISTANCE else None
-        return distance <= _DISTANCE_ALONE if seen is None else seen
+        if seen is not None:
+            return seen
+        # Poor faces of different people lie closer than other strangers do, so their copies must lie closer too.
+        penalty = float(readability.penalties(np.stack([a["embedding"], b["embedding"]])).sum())
+        return distance <= max(_ROUNDING, _DISTANCE_ALONE * _stranger_distance(view.snapshot, penalty) / usual)
 
     def may_join(a: list[Row], b: list[Row]) -> bool:
         """Comparing the best of each, not any two, keeps the frames of a film from chaining into one group."""
@@ -96,5 +104,5 @@ def fold(pairs: pa.Table, same_picture: SamePicture, view: View) -> tuple[Edit, 
     return draft.edit(), folded
 
 
-def _stranger_distance(snapshot: Snapshot) -> float:
-    return 1 - math.tanh((snapshot.calibration or cautious(snapshot.recipe.model)).centre)
+def _stranger_distance(snapshot: Snapshot, penalty: float = 0) -> float:
+    return 1 - math.tanh((snapshot.calibration or cautious(snapshot.recipe.model)).centre + penalty)

@@ -13,6 +13,7 @@ from index.store.job import Job
 from index.store.keys import keys_of
 from index.store.records import PhotoRecord, Row
 from index.store.segments import Edit
+from index.store.text import accent_forms
 from index.store.view import View
 from schemas.arrays import Floats
 from schemas.tables import WITHHELD
@@ -50,7 +51,8 @@ def erase(job: Job, target: Target) -> Erased:
 def _plan(view: View, target: Target, before: Erased) -> tuple[Edit, Erased]:
     draft = Draft(view)
     found = draft.faces(target.faces)
-    photos = [record for record in draft.records(keys_of(target.photos)) if record.photo in target.photos]
+    paths = {form for photo in target.photos for form in accent_forms(photo)}
+    photos = [record for record in draft.records(keys_of(paths)) if record.photo in paths]
     named = [record for name in target.identities for record in draft.with_name(name)]
     photos += [record for record in named if not record.faces]
     found += [(record, face) for record in photos for face in record.faces]

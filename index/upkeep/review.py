@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from index.search.filters import Filter
+from index.search.matching import raised
 from index.search.searcher import Searcher
-from index.search.thresholds import threshold_for
 from index.store.parquet import ints, kept, nulls, vectors_of
 from schemas.arrays import Floats, Ints
 from schemas.summaries import Misfit, SamePerson
@@ -51,20 +51,24 @@ class Review:
             (name, other) for name, others in zip(groups, rivals[len(unfit) :], strict=True) for other in others
         }
         _, theirs, their_groups = self._faces_of(list({other for _, other in suspects}))
-        for name, other in sorted(suspects):
-            score = np.median(vectors[groups[name][:_COMPARED]] @ theirs[their_groups[other][:_COMPARED]].T)
-            if score >= self._threshold(_SAME, 1):
+        for name, other in sorted(pair for pair in suspects if pair[1] in their_groups):
+            a, b = vectors[groups[name][:_COMPARED]], theirs[their_groups[other][:_COMPARED]]
+            score = np.median(a @ b.T)
+            if np.median(a @ b.T - self.searcher.matcher.needed(a, b, _SAME, 1)) >= 0:
                 pair = min(name, other), max(name, other)
                 self.pairs[pair] = SamePerson(identities=pair, score=round(float(score), 3))
                 self.doubted.append(int(ints(rows, "serial")[groups[name][0]]))
 
     def _faces_of(self, identities: Sequence[str]) -> tuple[pa.Table, Floats, dict[str, Ints]]:
+        """Their searched faces, less the unreadable ones, which are evidence neither for a label nor against it."""
         rows = self.searcher.view.of_identities(identities, ["face_id", "photo", "rejected", "copy_of", "embedding"])
         rows = kept(rows, nulls(rows, "rejected") & nulls(rows, "copy_of"))
+        vectors = vectors_of(rows, self.searcher.snapshot.recipe.dimension)
+        readable = np.isfinite(self.searcher.matcher.readability.penalties(vectors))
+        rows, vectors = kept(rows, readable), vectors[readable]
         groups: dict[str, list[int]] = {}
         for row, name in enumerate(rows["identity"].to_pylist()):
             groups.setdefault(name, []).append(row)
-        vectors = vectors_of(rows, self.searcher.snapshot.recipe.dimension)
         return rows, vectors, {name: np.array(members) for name, members in groups.items()}
 
     def _rivals(self, queries: Floats, own: list[str], groups: dict[str, Ints]) -> Iterator[dict[str, None]]:
@@ -73,10 +77,12 @@ class Review:
         # A person's own faces come first, so those who have many need a longer list.
         lengths = np.array([_NEIGHBOURS << ((len(groups[name]) + 3) // _NEIGHBOURS).bit_length() for name in own])
         rivals: list[dict[str, None]] = [{} for _ in own]
+        own_penalties = self.searcher.matcher.readability.penalties(queries)
         for k in np.unique(lengths).tolist():
             asked = np.flatnonzero(lengths == k)
             found = self.searcher.nearest(queries[asked], k, matching)
-            close = found.ranking.rows >= 0
+            penalties = own_penalties[asked, None] + np.append(found.penalties, np.float32(0))[found.ranking.rows]
+            close = found.ranking.scores >= raised(matching.least_score, penalties)
             names = found.faces["identity"].take(found.ranking.rows[close]).to_pylist()
             for query, name in zip(asked[np.nonzero(close)[0]], names, strict=True):
                 if name not in (None, own[query]):
@@ -84,7 +90,7 @@ class Review:
         return iter(rivals)
 
     def _threshold(self, rate: float, faces: int) -> float:
-        return threshold_for(self.searcher.snapshot, rate, faces).threshold
+        return self.searcher.matcher.threshold(rate, faces).threshold
 
 
 def fit_scores(vectors: Floats) -> Floats:

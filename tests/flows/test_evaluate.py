@@ -48,6 +48,8 @@ def test_identify_ranks_among_distractors_and_can_drop_those_who_are_mates():
     assert (kept["rank1"], kept["rank_k"]["5"], kept["distractors"]) == (round(11 / 12, 4), 1, 6)
     assert (dropped["rank1"], dropped["distractors_dropped"]) == (1, 1)
     assert dropped["tpir_at_fpir"]["0.1"] > 0.9
+    assert kept["hard_cases"]["unspoiled"]["strangers_matched"] == round(1 / 12, 4)  # the probe that has a copy
+    assert {case["strangers_matched"] for case in dropped["hard_cases"].values()} == {0}
     assert (many["synthetic_distractors"], many["probes"]) == (5000, 12)
     assert "two people" in refusal("evaluate", "identify", "crowd", "--model", "dlib")
 

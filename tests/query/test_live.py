@@ -145,11 +145,11 @@ def test_a_gallery_migrates_under_load_and_keeps_ids_labels_and_erasures(no_ray,
     Path("away.jpg").replace(photos / "p1/2.jpg")
     assert exported() == before
 
-    def meanwhile(view, real=migrate.calibrate):
+    def meanwhile(*arguments, real=migrate.calibrate):
         result("label", "--identity", "p2", "--as", "Bo")
         result("erase", "--photo", photos / "p4/2.jpg")
         result("cleanup", "--grace", "0s")
-        return real(view)
+        return real(*arguments)
 
     monkeypatch.setattr(migrate, "calibrate", meanwhile)
     with servers.query_worker() as (client, _):

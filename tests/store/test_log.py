@@ -8,7 +8,7 @@ from index.store.job import Job
 from index.store.log import Log
 from index.store.objects import open_objects
 from schemas.errors import GalleryError, StorageError
-from schemas.log import Change
+from schemas.log import FORMAT, Change
 from tests.galleries import add, create, live, random_vectors, removal, remove, view_of
 
 
@@ -101,7 +101,7 @@ def test_a_place_with_other_files_is_not_made_a_gallery(place):
 
 def test_a_newer_format_is_refused(place):
     objects = create(place)
-    objects.put("log/000000000002.json", json.dumps({"format": 2, "something": "new"}).encode())
+    objects.put("log/000000000002.json", json.dumps({"format": FORMAT + 1, "something": "new"}).encode())
     with pytest.raises(GalleryError, match="Upgrade facedex"):
         view_of(objects)
 

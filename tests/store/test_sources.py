@@ -41,22 +41,23 @@ def test_folder_labels_come_from_the_top_folder():
     assert [labels.of(key) for key in ("ana/1.jpg", "Jose\u0301/2020/1.jpg", "loose.jpg")] == ["ana", "Jos\u00e9", None]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 @pytest.mark.parametrize(
     "text",
     [
         'photo,identity\nana/1.jpg,"Lima, Ana"\nb é.jpg,007\n',
-        "\ufeffPhoto;IDENTITY\r\nana/1.jpg;Lima, Ana\r\n;\r\n\r\nb é.jpg;007\r\n",
+        "Photo;IDENTITY\r\nana/1.jpg;Lima, Ana\r\n;\r\n\r\nb é.jpg;007\r\n",
         "Staff list, May\n\nnote\tidentity\tphoto\nx\tLima,\u00a0Ana\0 \t./ana/1.jpg\n\t007\tb e\u0301.jpg\n",
         'sep=,\nphoto , identity\n{root}/photos/ana/1.jpg, "Lima, Ana"\nphotos/b é.jpg,007\nc.jpg,\n',
         'photo,identity\nana\\1.jpg,"Lima, Ana"\nphoto,identity\nb é.jpg,007\nb é.jpg,007',
     ],
 )
-def test_a_labels_file_reads_the_same_however_it_was_saved(tmp_path, text):
+def test_a_labels_file_reads_the_same_however_it_was_saved(tmp_path, text, encoding):
     (tmp_path / "photos/ana").mkdir(parents=True)
     keys = ["ana/1.jpg", "b é.jpg", "c.jpg"]
     for key in keys:
         (tmp_path / "photos" / key).touch()
-    (tmp_path / "labels.csv").write_bytes(text.format(root=tmp_path).encode())
+    (tmp_path / "labels.csv").write_bytes(text.format(root=tmp_path).encode(encoding))
     labels = Labels(str(tmp_path / "labels.csv"), f"{tmp_path}/photos/")
     assert [labels.of(key) for key in keys] == ["Lima, Ana", "007", None]
     assert labels.unmatched() == []

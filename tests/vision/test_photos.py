@@ -3,6 +3,7 @@
 import struct
 import zlib
 
+import imagecodecs
 import numpy as np
 import pi_heif
 import pytest
@@ -15,6 +16,7 @@ from workers.vision import pipeline as pipeline_module
 from workers.vision.geometry import overlaps
 from workers.vision.photo import Photo
 
+VIDEO = b"\0\0\0\x18ftypmp42" + np.random.default_rng(0).bytes(200_000)
 STORED_AS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -43,6 +45,11 @@ COLOUR = {
     "multi-picture": lambda image: encoded(image, "MPO", save_all=True, append_images=[hopper()]),
     "palette": lambda image: encoded(image.quantize(256), "PNG", transparency=bytes([255] * 256)),
     "alpha": lambda image: encoded(image.convert("RGBA"), "PNG"),
+    "no end marker": lambda image: encoded(image)[:-2],
+    "progressive, no end marker": lambda image: encoded(image, progressive=True)[:-2],
+    "a video for the end marker": lambda image: encoded(image, restart_marker_rows=1)[:-2] + VIDEO,
+    "a video after the end marker": lambda image: encoded(image) + VIDEO,
+    "jpeg xl": lambda image: imagecodecs.jpegxl_encode(np.asarray(image), effort=1),
     **{kind: lambda image, kind=kind: encoded(image, kind) for kind in ("WEBP", "AVIF", "TIFF", "BMP", "GIF")},
     **{f"orientation {number}": lambda image, number=number: oriented(image, number) for number in STORED_AS},
     **{f"turned {kind}": lambda image, kind=kind: oriented(image, 6, kind) for kind in ("PNG", "WEBP", "AVIF", "TIFF")},
@@ -50,6 +57,7 @@ COLOUR = {
 GREY = {
     "jpeg": lambda image: encoded(image.convert("L")),
     "alpha": lambda image: encoded(image.convert("LA"), "PNG"),
+    "16-bit jpeg xl": lambda image: imagecodecs.jpegxl_encode(np.asarray(sixteen_bit(image)), effort=1),
     "16-bit png": lambda image: encoded(sixteen_bit(image), "PNG"),
     "16-bit tiff": lambda image: encoded(sixteen_bit(image), "TIFF"),
 }
@@ -154,6 +162,49 @@ def test_faces_past_the_limit_are_rejected(dlib, monkeypatch):
     assert len(faces.vectors) == 2
 
 
+@pytest.mark.parametrize("quarters", [1, 2, 3])
+def test_a_turned_photo_gives_the_same_faces_with_boxes_in_its_own_coordinates(pipeline, quarters):
+    image = scene((700, 330), (astronaut(), (0, 0)), (hopper().resize((188, 220)), (512, 60)))
+    upright, turned = faces_of(pipeline, image, image.rotate(90 * quarters, expand=True))
+    boxes, (width, height) = upright.boxes[upright.embedded], image.size
+    for _ in range(quarters):
+        boxes, width, height = (
+            np.column_stack([boxes[:, 1], width - boxes[:, 2], boxes[:, 3], width - boxes[:, 0]]),
+            height,
+            width,
+        )
+    assert len(turned.vectors) == len(boxes) == 2
+    assert overlaps(boxes, turned.boxes[turned.embedded]).diagonal().min() > 0.8
+    assert (upright.vectors * turned.vectors).sum(axis=1).min() > 0.97
+
+
+@pytest.mark.parametrize("degrees", [45, 135, 315])
+def test_a_face_at_a_slant_is_read_as_if_upright(pipeline, degrees):
+    image = astronaut().crop((74, 0, 374, 260))
+    upright, turned = faces_of(pipeline, image, image.rotate(degrees, Image.Resampling.BICUBIC, expand=True))
+    assert turned.rejected[0] is None
+    assert upright.vectors[0] @ turned.vectors[0] > (0.96 if pipeline.embedder.layout == "dlib" else 0.8)
+
+
+def test_a_document_gives_the_faces_of_all_pages_and_an_animation_those_of_one_frame(dlib):
+    blank = scene((512, 512))
+    document, animation = faces_of(
+        dlib,
+        encoded(blank, "TIFF", save_all=True, append_images=[astronaut(), blank, hopper()]),
+        encoded(blank, "GIF", save_all=True, append_images=[astronaut(), astronaut().rotate(2)]),
+    )
+    assert (document.pages[document.embedded].tolist(), animation.pages[animation.embedded].tolist()) == ([1, 3], [1])
+    assert_same_face(document, *faces_of(dlib, astronaut()))
+
+
+@pytest.mark.parametrize("kind", ["PNG", "WEBP", "TIFF"])
+def test_no_face_comes_from_under_transparent_pixels(dlib, kind):
+    hidden = astronaut()
+    hidden.putalpha(0)
+    (faces,) = faces_of(dlib, encoded(hidden, kind, exact=True))
+    assert len(faces) == 0
+
+
 def png_header(width, height):
     chunks = (b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0), b"IDAT")
     return b"\x89PNG\r\n\x1a\n" + b"".join(
@@ -168,6 +219,12 @@ def png_header(width, height):
         (lambda: b"<html>404</html>", "not_an_image"),
         (lambda: encoded(astronaut(), "EPS"), "not_an_image"),
         (lambda: encoded(astronaut())[:20_000], "corrupt"),
+        (lambda: encoded(astronaut())[:-300], "corrupt"),
+        (lambda: encoded(astronaut())[:20_000] + VIDEO, "corrupt"),
+        (lambda: encoded(astronaut(), progressive=True)[:-3000], "corrupt"),
+        (lambda: encoded(astronaut(), restart_marker_rows=1).rpartition(b"\xff\xd3")[0], "corrupt"),
+        (lambda: imagecodecs.jpegxl_encode(np.asarray(astronaut()), effort=1)[:9000], "corrupt"),
+        (lambda: encoded(scene((9, 9)), "TIFF", save_all=True, append_images=[scene((9, 9))] * 200), "too_large"),
         (lambda: encoded(astronaut(), "PNG")[:20_000], "corrupt"),
         (lambda: png_header(20_000, 20_000), "too_large"),
     ],

@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
+from index.search.matching import Matcher
 from index.store import markers
 from index.store.draft import Draft
 from index.store.keys import face_id, key_of, keys_of
-from index.store.pending import PendingPhoto
+from index.store.pending import DOCUMENTS, PendingPhoto
 from index.store.records import PhotoRecord, Row
 from index.store.segments import Edit
 from index.store.view import View
@@ -16,10 +17,10 @@ from index.upkeep.deletion import set_aside
 from index.upkeep.inheritance import inherit_all
 from schemas.errors import PhotoError
 from schemas.options import PASSING_FAILURES, PhotoStatus
-from schemas.tables import PHOTOS, WITHHELD
+from schemas.tables import PHOTOS, READER, WITHHELD
 from workers.vision.pipeline import Faces
 
-_SEEN = ("main", "box", "landmarks", "detection_score", "quality", "rejected", "embedding")
+_SEEN = ("main", "page", "box", "landmarks", "detection_score", "quality", "rejected", "embedding")
 
 
 class Sighting(NamedTuple):
@@ -33,6 +34,7 @@ class Sighting(NamedTuple):
         vectors = iter(faces.vectors)
         columns = (
             [face == 0 for face in range(len(faces))],
+            [page + 1 if page else None for page in faces.pages.tolist()],
             faces.boxes.tolist(),
             faces.landmarks.reshape(-1, 10).tolist(),
             faces.detection_scores.tolist(),
@@ -49,6 +51,7 @@ class PhotoRows:
     def __init__(self, view: View, photos: list[PendingPhoto]) -> None:
         self.tally: Counter[str] = Counter()
         self._snapshot = view.snapshot
+        self._matcher = Matcher.of(view)
         self._draft = Draft(view)
         self._draft.presume_absent(keys_of(photo.photo for photo in photos if not photo.known))
         self._draft.records(keys_of(photo.photo for photo in photos))
@@ -93,14 +96,12 @@ class PhotoRows:
         record.row["min_face"] = self._snapshot.recipe.min_face
         own: Row = {"key": record.row["key"], "photo": photo.photo, "identity": None, "enrolled": datetime.now(UTC)}
         for face in seen.faces:
-            evidence = f"{content}{face['box']}".encode()
+            evidence = f"{content}{face['box']}{face['page'] or ''}".encode()
             record.faces.append({**face, **own, "face_id": face_id(photo.photo, own["key"], evidence)})
         if photo.label:
             record.relabel(photo.label)
         gone = draft.record(photo.photo, deleted=True)
-        inherit_all(
-            record, list(filter(None, [draft.record(photo.photo), gone, *self._twins[content]])), self._snapshot
-        )
+        inherit_all(record, list(filter(None, [draft.record(photo.photo), gone, *self._twins[content]])), self._matcher)
         markers.carry_over(draft, record)
         if gone and gone.row["content"] == content:
             draft.drop(gone)
@@ -132,9 +133,11 @@ class PhotoRows:
 
     def _is_current(self, record: PhotoRecord) -> bool:
         recipe = self._snapshot.recipe
+        if record.row["reader"] != READER and (not record.faces or record.photo.lower().endswith(DOCUMENTS)):
+            return False
         return recipe.quality in (record.row["levels"] or ()) and record.row["min_face"] == recipe.min_face
 
 
 def _record(photo: PendingPhoto, **fields: Any) -> PhotoRecord:
     row = dict.fromkeys(PHOTOS.names) | {"key": key_of(photo.photo), "photo": photo.photo, "version": photo.version}
-    return PhotoRecord(row | fields)
+    return PhotoRecord(row | {"reader": READER} | fields)

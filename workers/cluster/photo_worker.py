@@ -19,7 +19,7 @@ from schemas.settings import Settings
 from workers.cluster.batches import BATCH_SECONDS, Assignment, BatchResult
 from workers.cluster.photo_rows import PhotoRows, Sighting
 from workers.enrolment import gallery_pack
-from workers.vision.photo import check_size
+from workers.vision.decoding import check_size
 from workers.vision.pipeline import Pipeline
 
 _PARALLEL_READS = 32

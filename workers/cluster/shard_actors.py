@@ -18,6 +18,7 @@ from schemas.arrays import Floats, Ints
 from schemas.errors import ClusterError
 from schemas.log import Shard
 from schemas.privacy import cluster_address
+from schemas.readability import Readability
 from schemas.settings import Settings
 from workers.cluster import runtime
 from workers.cluster.pool import Actor, ActorLostError
@@ -34,12 +35,14 @@ class ShardActors:
         self._actors = [(actor, threading.Lock()) for actor in actors]
         self._threads = threads
 
-    def search(self, queries: Floats, k: int, only: Filter, died: Ints) -> Neighbours:
+    def search(self, queries: Floats, k: int, only: Filter, died: Ints, readability: Readability) -> Neighbours:
+        arguments = queries, k, only, died, readability
+
         def ask(actor: Actor, turn: threading.Lock) -> Neighbours:
             with turn:
                 for _ in range(_ATTEMPTS):
                     try:
-                        found: Neighbours = actor.call("search", queries, k, only, died, timeout=_SEARCH_SECONDS)
+                        found: Neighbours = actor.call("search", *arguments, timeout=_SEARCH_SECONDS)
                         return found
                     except ActorLostError:
                         continue  # its replacement loads the same shards

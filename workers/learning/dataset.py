@@ -12,7 +12,7 @@ from index.parallel import MapFunction, in_parts
 from index.upkeep.review import fit_scores
 from schemas.arrays import Floats, Ints, Mask, Pixels
 from schemas.errors import InputError
-from schemas.options import Device, Quality
+from schemas.options import Device, Quality, Rejection
 from workers.learning.embedding import Shot, bytes_of
 from workers.learning.metrics import stranger_scores
 from workers.pipelines import loaded_pipeline
@@ -106,8 +106,10 @@ def _faces(
     pipeline, side = loaded_pipeline(model, device), FEEDS[layout].side or 0
     crops = np.zeros((len(paths), side, side, 3), np.uint8)
     vectors = np.zeros((len(paths), pipeline.embedder.dimension), np.float32)
-    for row, faces in enumerate(pipeline.process(bytes_of(map(Shot, paths)), quality)):
-        if isinstance(faces, Faces) and len(faces) and faces.embedded[0]:
+    for row, faces in enumerate(pipeline.process(bytes_of(map(Shot, paths)), quality, embed_rejected=True)):
+        # Faces that the pack cannot read are what training is for.
+        if isinstance(faces, Faces) and len(faces) and faces.rejected[0] in (None, Rejection.UNREADABLE):
             main = Detections(faces.boxes[:1].astype(np.float32), faces.landmarks[:1], faces.detection_scores[:1])
-            (crops[row],), vectors[row] = crops_for(layout, [Photo(paths[row].read_bytes())], main), faces.vectors[0]
+            photo = Photo(paths[row].read_bytes(), int(faces.pages[0]))
+            (crops[row],), vectors[row] = crops_for(layout, [photo], main), faces.vectors[0]
     return crops, vectors

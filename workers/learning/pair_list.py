@@ -4,6 +4,7 @@ import csv
 from pathlib import Path
 from typing import NamedTuple
 
+from index.store.text import read_text
 from schemas.errors import InputError
 
 
@@ -16,11 +17,11 @@ class Pair(NamedTuple):
 def read_pairs(path: Path, photos: Path) -> tuple[list[Pair], int | None]:
     """The pairs, and the number of equal folds that they come in if the file states one."""
     try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
+        lines = read_text(path).split("\n")
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text.") from None
+        raise InputError(f"{path} is neither UTF-8 nor UTF-16 text.") from None
     rows = [(number, cells) for number, line in enumerate(lines, 1) if (cells := _cells(line))]
     folds = None
     if rows and len(rows[0][1]) <= 2 and all(cell.isdecimal() for cell in rows[0][1]):

@@ -13,13 +13,16 @@ from schemas.arrays import Floats, Ints, Mask
 from schemas.errors import InputError
 from schemas.learning import HardCase, IdentifyScores, PairScores
 from schemas.options import Device
+from schemas.readability import PoorRegions
+from workers.enrolment import model_of
 from workers.learning.embedding import MainFaces, Shot
 from workers.learning.hard_cases import HARD_CASES
 from workers.learning.joint_bayes import JointBayes
 from workers.learning.metrics import cross_validated, roc, true_rates
 from workers.learning.pair_list import Pair
-from workers.learning.ranks import Distractors, Ranks, rank_probes
+from workers.learning.ranks import Distractors, Ranks, Watchlist, rank_probes
 from workers.learning.report import Curve, Findings, Mistake
+from workers.vision.packs import find_pack
 
 _FOLDS = 10
 _RATES = (0.1, 0.01, 0.001, 0.0001)
@@ -33,6 +36,7 @@ class Evaluator:
     model: str
     device: Device
     run: MapFunction
+    regions: PoorRegions
 
     def pairs(self, pairs: Sequence[Pair], folds: int | None) -> tuple[PairScores, Findings]:
         paths, at = np.unique(np.array([(pair.a, pair.b) for pair in pairs]), return_inverse=True)
@@ -100,6 +104,7 @@ class Evaluator:
 
         ranks = ranked(faces.vectors[probes], slice(None))
         right = ranks.rank == 1
+        watchlist = Watchlist.of(faces.vectors[mates], crowd, model_of(find_pack(self.model)), self.regions)
         true, false = np.where(right, ranks.mate_score, -np.inf), ranks.other_score[faces.found[probes]]
         result = IdentifyScores(
             rank1=round(float(right.mean()), 4),
@@ -118,6 +123,7 @@ class Evaluator:
                 right,
                 faces.profile[probes],
                 lambda chosen, spoiled: ranked(spoiled.vectors, chosen).rank == 1,
+                lambda chosen, vectors: watchlist.matches_others(vectors, own[chosen]),
             ),
         )
         rivals = np.concatenate([mates, crowd.rows])
@@ -156,20 +162,28 @@ class Evaluator:
         right: Mask,
         profile: Mask,
         judge: Callable[[Ints, MainFaces], Mask],
+        matches_others: Callable[[Ints, Floats], Mask] | None = None,
     ) -> dict[str, HardCase]:
-        """Real profiles, and each other case made of the same sample of probes. `judge` takes positions in `probes`."""
-        outcomes = {"profile": right[profile]}
+        """Real profiles, and each other case made of the same sample of probes.
+
+        `judge` and `matches_others` take positions in `probes`.
+        """
+
+        def scores(chosen: Ints, its_right: Mask, vectors: Floats) -> HardCase:
+            strangers = round(float(matches_others(chosen, vectors).mean()), 4) if matches_others else None
+            return HardCase(probes=len(chosen), right=round(float(its_right.mean()), 4), strangers_matched=strangers)
+
+        cases = {}
+        if len(profiles := np.flatnonzero(profile)):
+            cases["profile"] = scores(profiles, right[profiles], faces.vectors[probes[profiles]])
         chosen = np.random.default_rng(0).permutation(np.flatnonzero(faces.found[probes] & ~profile))[:_SPOILED]
         if len(chosen):
-            outcomes["unspoiled"] = right[chosen]
+            cases["unspoiled"] = scores(chosen, right[chosen], faces.vectors[probes[chosen]])
             for case in HARD_CASES:
                 shots = [Shot(paths[row], case, faces.boxes[row]) for row in probes[chosen]]
-                outcomes[case] = judge(chosen, MainFaces.of(shots, self.model, self.device, self.run))
-        return {
-            case: HardCase(probes=len(each), right=round(float(each.mean()), 4))
-            for case, each in outcomes.items()
-            if len(each)
-        }
+                spoiled = MainFaces.of(shots, self.model, self.device, self.run)
+                cases[case] = scores(chosen, judge(chosen, spoiled), spoiled.vectors)
+        return cases
 
 
 def _photos_under(folder: Path) -> np.ndarray:

@@ -7,12 +7,17 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from index.search.calibration import SAMPLE, measure
+from index.search.matching import raised
 from index.search.strangers import fit_strangers
 from index.search.thresholds import score_at
-from schemas.arrays import Floats, Ints
+from schemas.arrays import Floats, Ints, Mask
+from schemas.log import Model
+from schemas.readability import PoorRegions, Readability
 from workers.learning.embedding import MainFaces
 
 _BLOCK = 4096  # faces compared with all probes at a time
+_USUAL_FPIR = 0.01
 _DROP_RATE = 0.001  # of distractors that are dropped though they are strangers
 
 
@@ -59,6 +64,32 @@ class Distractors:
                 noise = random.standard_normal((min(_BLOCK, self.synthetic - at), dimension), np.float32)
                 block = (mean + noise @ shape.T).astype(np.float32)
                 yield block / np.linalg.norm(block, axis=1, keepdims=True)
+
+
+@dataclass(frozen=True)
+class Watchlist:
+    """The enrolled faces and the real distractors, with `match` decided as a gallery of them would decide it."""
+
+    vectors: Floats  # the enrolled first; zero where no face was found
+    threshold: float
+    readability: Readability
+
+    @classmethod
+    def of(cls, mates: Floats, distractors: Distractors, model: Model, pack: PoorRegions) -> Self:
+        vectors = np.concatenate([mates, distractors.vectors])
+        found = np.flatnonzero(vectors.any(axis=1))
+        calibration, readability = measure(vectors[found[:SAMPLE]], found[:SAMPLE], model, pack)
+        return cls(vectors, score_at(calibration, _USUAL_FPIR, len(found)), readability)
+
+    def matches_others(self, probes: Floats, own: Ints) -> Mask:
+        """Whether each probe would match anyone if its own person, at row `own`, were not enrolled."""
+        matched, probe_penalties = np.zeros(len(probes), bool), self.readability.penalties(probes)
+        for first in range(0, len(self.vectors), _BLOCK):
+            block = self.vectors[first : first + _BLOCK]
+            needed = raised(self.threshold, probe_penalties[:, None] + self.readability.penalties(block))
+            others = own[:, None] != first + np.arange(len(block))
+            matched |= ((probes @ block.T >= needed) & others).any(axis=1)
+        return matched
 
 
 class Ranks(NamedTuple):

@@ -4,7 +4,6 @@ import numpy as np
 
 from index.search.filters import Filter
 from index.search.searcher import Searcher
-from index.search.thresholds import threshold_for
 from index.store.parquet import kept, nulls, vectors_of
 from index.upkeep.erasure import Erased
 from schemas.arrays import Floats
@@ -39,12 +38,12 @@ def lookalikes(searcher: Searcher, vector: Floats, fpir: float) -> list[Hit]:
     """Every face that matches, those of deleted photos included."""
     snapshot = searcher.snapshot
     hits = searcher.matches(vector[None], fpir, Filter(exhaustive=True))
-    threshold = threshold_for(snapshot, fpir, snapshot.faces).threshold
     shown = ["face_id", "photo", "identity", "box"]
     for rows in searcher.view.scan("deleted_faces", [*shown, "embedding"]):
         rows = kept(rows, ~nulls(rows, "embedding"))
-        scores = vectors_of(rows, snapshot.recipe.dimension) @ vector
-        found = np.flatnonzero(scores >= threshold)
+        vectors = vectors_of(rows, snapshot.recipe.dimension)
+        scores = vectors @ vector
+        found = np.flatnonzero(scores >= searcher.matcher.needed(vector[None], vectors, fpir, snapshot.faces)[0])
         for face, score in zip(rows.select(shown).take(found).to_pylist(), scores[found].tolist(), strict=True):
             hits.append(Hit(**face, score=round(score, 6), match=True))
     return hits

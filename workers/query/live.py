@@ -92,7 +92,7 @@ class LiveGallery:
         started = time.monotonic()
         commits = list(self._log.since(snapshot.version))
         for commit in commits:
-            snapshot = snapshot.after(commit.change)
+            snapshot = snapshot.after(commit.change, commit.format)
         if commits:
             # From the commits and not the snapshot: a purge drops dead rows that the loaded shards may still have.
             dead = (file for commit in commits if not commit.change.removed for file in commit.change.added)

@@ -8,10 +8,10 @@ from functools import partial
 import numpy as np
 from PIL import Image
 
-from index.search.thresholds import threshold_for
+from index.search.matching import Matcher, raised
 from schemas.arrays import Floats
 from schemas.errors import InputError, PhotoError
-from schemas.log import Recipe, Snapshot
+from schemas.log import Recipe
 from schemas.options import Device, Quality
 from schemas.results import Comparison, FaceResult, QueryResult
 from schemas.settings import Settings
@@ -31,6 +31,7 @@ class Probes:
         pipeline = Pipeline(gallery_pack(recipe, settings.model), settings.cache, device, os.cpu_count() or 1)
         level = Quality.STANDARD if recipe.quality is Quality.OFF else recipe.quality
         self._embedder = pipeline.embedder
+        self.poor_regions = pipeline.poor_regions
         self._process = partial(pipeline.process, level=level, min_face=recipe.min_face, embed_rejected=True)
 
     def warm_up(self) -> None:
@@ -63,6 +64,7 @@ def search_photos(
                 "box": faces.boxes[face].tolist(),
                 "quality": round(float(faces.quality[face]), 3),
                 "rejected": faces.rejected[face],
+                "page": int(faces.pages[face]) + 1 if faces.pages[face] else None,
             }
             for face in np.flatnonzero(faces.embedded)
         )
@@ -71,12 +73,15 @@ def search_photos(
 
 
 def compare_photos(
-    photos: Sequence[str], found: Sequence[Faces | PhotoError], snapshot: Snapshot, fmr: float
+    photos: Sequence[str], found: Sequence[Faces | PhotoError], matcher: Matcher, fmr: float
 ) -> Comparison:
     a, b = map(main_vector, photos, found)
     score = round(min(1.0, float(a @ b)), 6)
-    threshold = threshold_for(snapshot, fmr, faces=1)
-    return Comparison(score=score, match=score >= threshold.threshold, **threshold.model_dump())
+    stated = matcher.threshold(fmr, faces=1)
+    penalty = matcher.readability.penalties(np.stack([a, b])).sum(keepdims=True)
+    (needed,) = raised(stated.threshold, penalty).tolist()
+    threshold = stated.model_copy(update={"threshold": needed})
+    return Comparison(score=score, match=score >= needed, unreadable=np.isinf(penalty[0]), **threshold.model_dump())
 
 
 def main_vector(photo: str, faces: Faces | PhotoError) -> Floats:

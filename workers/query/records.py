@@ -10,7 +10,7 @@ from PIL import Image
 from index.store.draft import Draft
 from index.store.keys import content_hash
 from index.store.parquet import ints
-from index.store.records import PhotoRecord, Row
+from index.store.records import PhotoRecord, Row, page_index
 from index.store.view import View
 from schemas.api import Face, FaceList, FailedPhoto, FailedPhotos, Identity
 from schemas.errors import NotFoundError, PhotoError
@@ -20,6 +20,7 @@ from schemas.tables import ADDRESS
 from workers.photo_files import read_photo
 from workers.vision.geometry import box_transforms, squared
 from workers.vision.photo import Photo
+from workers.vision.turning import tilts
 
 _CROP_SIDE, _CROP_MARGIN = 160, 1.3
 _SHOWN = list(Face.model_fields)
@@ -40,10 +41,11 @@ def crop_of(view: View, face_id: str) -> bytes:
         raise NotFoundError("This face was imported, or its photo has changed or cannot be read from here.")
     (matrix,) = box_transforms(squared(np.array([face["box"]], np.float32), _CROP_MARGIN), _CROP_SIDE)
     try:
-        pixels = Photo(data).warp(matrix, _CROP_SIDE)
+        pixels = Photo(data, page_index(face)).warp(matrix, _CROP_SIDE)
     except PhotoError as error:
         raise NotFoundError(f"This face's photo cannot be decoded ({error}).") from None
-    Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=85)
+    (tilt,) = tilts(np.reshape(face["landmarks"], (1, 5, 2)))
+    Image.fromarray(np.rot90(pixels, round(tilt / 90))).save(file := io.BytesIO(), "JPEG", quality=85)
     return file.getvalue()
 
 

@@ -92,7 +92,7 @@ async def compare(request: Request, fmr: Annotated[float | None, Query(gt=0, lt=
     serving = service.current()
     found = list(map(_within_limits, await asyncio.gather(*(service.faces_in(serving, data) for _, data in photos))))
     _record(request, [])
-    return compare_photos(["`a`", "`b`"], found, serving.searcher.snapshot, fmr or service.settings.fmr)
+    return compare_photos(["`a`", "`b`"], found, serving.searcher.matcher, fmr or service.settings.fmr)
 
 
 @router.get("/faces/{id}")

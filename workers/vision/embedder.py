@@ -49,6 +49,9 @@ class Embedder:
     def crops(self, photos: Sequence[Photo], faces: Detections) -> list[Pixels]:
         return crops_for(self.layout, photos, faces)
 
+    def transforms(self, faces: Detections) -> Floats:
+        return _transforms(self.layout, faces)
+
     def embed(self, crops: Sequence[Pixels]) -> Floats:
         if not len(crops):
             return np.empty((0, self.dimension), np.float32)
@@ -74,6 +77,11 @@ def _bears_bfloat16(engine: Engine, onnx: Path, feed: Feed, cache: Path) -> bool
 
 def crops_for(layout: Layout, photos: Sequence[Photo], faces: Detections) -> list[Pixels]:
     """`photos` has the photo of each face."""
+    side = FEEDS[layout].side or 0
+    return [photo.warp(matrix, side) for photo, matrix in zip(photos, _transforms(layout, faces), strict=True)]
+
+
+def _transforms(layout: Layout, faces: Detections) -> Floats:
+    """(n, 2, 3): from a crop to the photo."""
     side, template = FEEDS[layout].side or 0, _TEMPLATES[layout]
-    matrices = box_transforms(faces.boxes, side) if template is None else alignments(faces.landmarks, template)
-    return [photo.warp(matrix, side) for photo, matrix in zip(photos, matrices, strict=True)]
+    return box_transforms(faces.boxes, side) if template is None else alignments(faces.landmarks, template)

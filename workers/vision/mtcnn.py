@@ -10,7 +10,7 @@ import numpy as np
 from schemas.arrays import Floats, Pixels
 from workers.vision.engine import Engine, Feed, Network, batches
 from workers.vision.geometry import Detections, box_transforms, distinct, squared, unnested, voted
-from workers.vision.photo import Photo, rescaled, warped
+from workers.vision.photo import Picture, rescaled, warped
 
 _WINDOW = 12  # px that the proposal network sees at a time, in steps of 2
 _PYRAMID_STEP = 0.709
@@ -20,6 +20,8 @@ _MAX_PROPOSALS = 8000  # of one scale; only noise gives more
 
 
 class Mtcnn:
+    sure_score = 0.995
+
     def __init__(self, engine: Engine, networks: Sequence[Path]) -> None:
         def load(onnx: Path, side: int | None) -> Network:
             return engine.load(onnx, Feed(side, mean=(127.5, 127.5, 127.5), spread=128))
@@ -27,12 +29,12 @@ class Mtcnn:
         self._propose, self._refine, self._finish = map(load, networks, (None, 24, _LAST_SIDE))
         self._together = engine.dear_calls
 
-    def detect(self, photos: Sequence[Photo], min_faces: Sequence[float]) -> list[Detections]:
+    def detect(self, photos: Sequence[Picture], min_faces: Sequence[float]) -> list[Detections]:
         """Alone, a photo's sums do not depend on which others came with it."""
         parts = [slice(None)] if self._together else [slice(at, at + 1) for at in range(len(photos))]
         return [faces for part in parts for faces in self._cascade(photos[part], min_faces[part])]
 
-    def _cascade(self, photos: Sequence[Photo], min_faces: Sequence[float]) -> list[Detections]:
+    def _cascade(self, photos: Sequence[Picture], min_faces: Sequence[float]) -> list[Detections]:
         scales = [min(1.0, _LAST_SIDE / min_face) for min_face in min_faces]
         pyramids = list(map(_mips, photos, scales))
         proposed = list(map(squared, self._proposals(pyramids, np.multiply(min_faces, scales).tolist())))
@@ -68,7 +70,7 @@ class Mtcnn:
         return [_shifted(table[:, :4], table[:, 4:8]) for table in tables]
 
 
-def _mips(photo: Photo, scale: float) -> list[Pixels]:
+def _mips(photo: Picture, scale: float) -> list[Pixels]:
     """Each is half the size of the last."""
     mips = [photo.scaled(scale)]
     while min(mips[-1].shape[:2]) >= 2 * _WINDOW:

@@ -5,7 +5,9 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -13,14 +15,17 @@ import numpy as np
 from schemas.arrays import Floats, Ints, Mask
 from schemas.errors import PhotoError
 from schemas.options import Device, Quality, Rejection
+from schemas.readability import PoorRegions
 from workers.vision.conversion import mtcnn_onnx
 from workers.vision.embedder import Embedder
 from workers.vision.engine import Engine, open_engine
 from workers.vision.geometry import Detections, by_prominence, unnested
 from workers.vision.mtcnn import Mtcnn
 from workers.vision.packs import Pack
-from workers.vision.photo import Photo
+from workers.vision.photo import Photo, Picture
+from workers.vision.poor_regions import poor_regions
 from workers.vision.quality import Measures, measure, rejections, scores
+from workers.vision.turning import Turned, convincing_score, turn_of_face, turn_of_photo
 from workers.vision.yunet import YuNet
 
 MIN_FACE = 40  # px
@@ -28,6 +33,7 @@ MAX_FACES = 1000  # embedded from one photo; the least prominent of the rest are
 _MIN_FACE_SHARE = 0.02  # of the long side, for the first look at a large photo
 _LAST_LOOK = 2 / 3  # of the smallest wanted face: in a crowd, a detector at its very limit would miss a few
 _GROUP_PHOTOS = 32
+_CROWD = 4  # faces; the upright look at a turned photo seldom finds so many
 _NEAR = 1.25  # sizes within this factor count as alike
 
 
@@ -35,11 +41,13 @@ _NEAR = 1.25  # sizes within this factor count as alike
 class Faces:
     """The faces of one photo, the main face first."""
 
-    boxes: Ints  # (n, 4), within the photo
+    pages: Ints  # from 0, in a document or an animation
+    boxes: Ints  # (n, 4), within the page
     landmarks: Floats  # (n, 5, 2)
     detection_scores: Floats
     measures: Measures
     quality: Floats
+    likeness: Floats  # to the faces that the pack cannot read; infinite for a face that the pixels' measures reject
     rejected: list[Rejection | None]
     levels: list[Quality]  # those that would reject exactly the same faces for the same reasons
     embedded: Mask  # which faces have a row in `vectors`
@@ -47,6 +55,25 @@ class Faces:
 
     def __len__(self) -> int:
         return len(self.boxes)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Faces"]) -> "Faces":
+        """Those of several pages."""
+        if len(parts) == 1:
+            return parts[0]
+        arrays = [name for name, value in vars(parts[0]).items() if isinstance(value, np.ndarray)]
+        return cls(
+            **{name: np.concatenate([getattr(part, name) for part in parts]) for name in arrays},
+            measures=Measures(*map(np.concatenate, zip(*(part.measures for part in parts), strict=True))),
+            rejected=[reason for part in parts for reason in part.rejected],
+            levels=[level for level in Quality if all(level in part.levels for part in parts)],
+        )
+
+
+class _Asked(NamedTuple):
+    level: Quality
+    min_face: int | None
+    embed_rejected: bool
 
 
 class Pipeline:
@@ -59,6 +86,11 @@ class Pipeline:
             YuNet(engine, pack.yunet.fetch(cache), cache) if pack.yunet else Mtcnn(engine, mtcnn_onnx(cache))
         )
         self.embedder = Embedder(pack, engine, cache)
+        self._pack, self._cache = pack, cache
+
+    @cached_property
+    def poor_regions(self) -> PoorRegions:
+        return poor_regions(self.embedder, self._pack.fingerprint(), self._cache)
 
     def process(
         self, photos: Iterable[bytes], level: Quality, min_face: int | None = None, embed_rejected: bool = False
@@ -67,13 +99,12 @@ class Pipeline:
 
         def results(group: list[Photo | PhotoError]) -> list[Faces | PhotoError]:
             try:
-                faces = iter(
-                    self._faces([each for each in group if isinstance(each, Photo)], level, min_face, embed_rejected)
-                )
+                faces = iter(self._in_files([each for each in group if isinstance(each, Photo)], asked))
                 return [next(faces) if isinstance(each, Photo) else each for each in group]
             except PhotoError as error:  # damage shows only in decoding, and must cost no other photo
                 return [error.with_traceback(None)] if len(group) == 1 else [results([each])[0] for each in group]
 
+        asked = _Asked(level, min_face, embed_rejected)
         groups, lanes = _groups(photos, self._engine.group_pixels), self._engine.lanes
         if lanes == 1:
             yield from itertools.chain.from_iterable(map(results, groups))
@@ -85,53 +116,118 @@ class Pipeline:
                 yield from running.popleft().result()
 
     def detect(self, photos: Sequence[Photo], min_face: int | None = None) -> list[Detections]:
-        """Each photo's faces, the main one first. Without `min_face`, a large photo gets a coarse look first."""
-        finest = min_face or MIN_FACE
-        sizes = [min_face or max(MIN_FACE, _MIN_FACE_SHARE * photo.long_side) for photo in photos]
+        """Each photo's upright faces, the main one first."""
+        found = self._detect(photos, [_first_size(photo, min_face) for photo in photos], min_face or MIN_FACE)
+        return [faces[by_prominence(faces, photo.size)] for photo, faces in zip(photos, found, strict=True)]
+
+    def _detect(self, pictures: Sequence[Picture], sizes: Sequence[float], finest: float) -> list[Detections]:
+        """Look for faces of these sizes, and then for smaller ones, down to `finest`, where there may be some."""
         found = []
-        for photo, wanted, faces in zip(photos, sizes, self.detector.detect(photos, sizes), strict=True):
+        for picture, wanted, faces in zip(pictures, sizes, self.detector.detect(pictures, sizes), strict=True):
             if not len(faces) and wanted > _NEAR * finest:  # "no face" deserves a second opinion
                 wanted = max(finest, wanted / 1.5)
-                (faces,) = self.detector.detect([photo], [wanted])
+                (faces,) = self.detector.detect([picture], [wanted])
             # A face near the limit of a look suggests that there are others beyond it.
             while wanted > _NEAR * finest and ((faces.sizes < _NEAR * wanted) & (faces.sizes >= finest)).any():
                 wanted = max(_LAST_LOOK * finest, wanted / 2)
-                faces = unnested(Detections.joined([*self.detector.detect([photo], [wanted]), faces]))
-            order = by_prominence(faces, photo.size)
+                faces = unnested(Detections.joined([*self.detector.detect([picture], [wanted]), faces]))
             # Far below the wanted size, which faces are found is a matter of luck.
-            found.append(faces[order[faces.sizes[order] >= finest / 2]])
+            found.append(faces[faces.sizes >= finest / 2])
         return found
 
-    def _faces(self, photos: list[Photo], level: Quality, min_face: int | None, embed_rejected: bool) -> list[Faces]:
-        by_photo = self.detect(photos, min_face)
+    def _in_files(self, photos: list[Photo], asked: _Asked) -> Iterator[Faces]:
+        """The faces on all pages of a document, or in the first frame of an animation that has any."""
+        for photo, faces in zip(photos, self._on_pages(photos, asked), strict=True):
+            frames = () if len(faces) else (self._on_pages([frame], asked)[0] for frame in photo.later_frames())
+            pages = (self._on_pages([page], asked)[0] for page in photo.later_pages())
+            yield Faces.joined([next(filter(len, frames), faces), *pages])
+
+    def _on_pages(self, photos: list[Photo], asked: _Asked) -> list[Faces]:
+        found = self.detect(photos, asked.min_face)
+        judged = self._judged(photos, found, asked)
+        return [
+            self._upright_or_turned(photo, upright, faces, asked)
+            for photo, upright, faces in zip(photos, found, judged, strict=True)
+        ]
+
+    def _upright_or_turned(self, photo: Photo, upright: Detections, faces: Faces, asked: _Asked) -> Faces:
+        """Look again where the photo may be turned, and keep the look whose faces the embedder reads better."""
+        angle = self._likely_turn(photo, upright, faces, asked.min_face)
+        if angle is None:
+            return faces
+        look = Turned.whole(photo, angle)
+        (turned,) = self._detect([look], [_first_size(photo, asked.min_face)], asked.min_face or MIN_FACE)
+        turned = look.in_photo(turned[turned.scores > convincing_score(self.detector)])
+        both = unnested(Detections.joined([turned, upright]))
+        (again,) = self._judged([photo], [both[by_prominence(both, photo.size)]], asked)
+        before, after = (np.maximum(0, self.poor_regions.limit - each.likeness).sum() for each in (faces, again))
+        return again if after > before else faces
+
+    def _likely_turn(self, photo: Photo, upright: Detections, faces: Faces, min_face: int | None) -> int | None:
+        # The surer the detector is of a face, the less well it has to be read to show that the photo is upright.
+        convincing, sure = convincing_score(self.detector), self.detector.sure_score
+        allowed = np.interp(upright.scores, [convincing, sure], [self.poor_regions.usual, self.poor_regions.limit])
+        if ((upright.scores >= sure) | (faces.likeness <= allowed)).any():
+            return None
+        large = len(upright) and upright.sizes[0] >= (min_face or MIN_FACE) / _NEAR
+        if large and (angle := turn_of_face(self.detector, photo, upright[:1])):
+            return angle
+        if (upright.scores > convincing).any() or len(upright) >= _CROWD:
+            return None
+        return turn_of_photo(self.detector, photo, _first_size(photo, min_face))
+
+    def _judged(self, photos: list[Photo], by_photo: list[Detections], asked: _Asked) -> list[Faces]:
+        """Measure, embed and filter the detected faces."""
         bounds = np.cumsum([0, *map(len, by_photo)])
         parts = list(itertools.starmap(slice, itertools.pairwise(bounds)))
         found = Detections.joined(by_photo)
         owners = [photo for photo, faces in zip(photos, by_photo, strict=True) for _ in range(len(faces))]
-
         measures = measure(owners, found)
         quality = scores(measures)
-        verdicts = {each: _capped(rejections(measures, each, min_face or MIN_FACE), parts) for each in Quality}
-        embedded = np.array([reason is None for reason in verdicts[Quality.OFF if embed_rejected else level]], bool)
-        vectors = self.embedder.embed(self.embedder.crops(list(itertools.compress(owners, embedded)), found[embedded]))
+        verdicts = {each: _capped(rejections(measures, each, asked.min_face or MIN_FACE), parts) for each in Quality}
 
-        rows = np.cumsum([0, *embedded])
+        # Faces that `standard` passes are embedded at every level, so that all levels agree on which way is up.
+        plausible = _passed(verdicts[Quality.STANDARD])
+        wanted = Quality.OFF if asked.embed_rejected else asked.level
+        tried = plausible | _passed(verdicts[wanted])
+        vectors = self.embedder.embed(self.embedder.crops(list(itertools.compress(owners, tried)), found[tried]))
+        likeness = np.full(len(found), np.inf, np.float32)
+        likeness[tried] = self.poor_regions.likeness(vectors)
+        for face in np.flatnonzero(tried & (likeness > self.poor_regions.limit)):
+            for level in (Quality.STANDARD, Quality.STRICT):
+                verdicts[level][face] = verdicts[level][face] or Rejection.UNREADABLE
+        likeness[~plausible] = np.inf
+
+        embedded = _passed(verdicts[wanted])
+        vectors, rows = vectors[embedded[tried]], np.cumsum([0, *embedded])
         limits = np.reshape([photo.size * 2 for photo in owners], (-1, 4))
         boxes = np.clip(found.boxes.round(), 0, limits).astype(np.int64)
+        rejected = verdicts[asked.level]
         return [
             Faces(
+                pages=np.full(part.stop - part.start, photo.page),
                 boxes=boxes[part],
                 landmarks=found.landmarks[part],
                 detection_scores=found.scores[part],
                 measures=Measures(*(values[part] for values in measures)),
                 quality=quality[part],
-                rejected=verdicts[level][part],
-                levels=[each for each in Quality if verdicts[each][part] == verdicts[level][part]],
+                likeness=likeness[part],
+                rejected=rejected[part],
+                levels=[each for each in Quality if verdicts[each][part] == rejected[part]],
                 embedded=embedded[part],
                 vectors=vectors[rows[part.start] : rows[part.stop]],
             )
-            for part in parts
+            for photo, part in zip(photos, parts, strict=True)
         ]
+
+
+def _first_size(photo: Photo, min_face: int | None) -> float:
+    """The smallest face that the first look is for. Without `min_face`, a large photo gets a coarse look first."""
+    return min_face or max(MIN_FACE, _MIN_FACE_SHARE * photo.long_side)
+
+
+def _passed(verdicts: list[Rejection | None]) -> Mask:
+    return np.array([reason is None for reason in verdicts], bool)
 
 
 def _groups(photos: Iterable[bytes], most_pixels: int) -> Iterator[list[Photo | PhotoError]]:

@@ -11,7 +11,7 @@ from schemas.arrays import Floats, Pixels
 from workers.vision.conversion import yunet_onnx
 from workers.vision.engine import Engine, Feed, batches
 from workers.vision.geometry import Detections, averages, box_transforms, overlaps, squared, unnested, voted
-from workers.vision.photo import Photo, rescaled
+from workers.vision.photo import Picture, rescaled
 
 _STRIDES = (8, 16, 32)
 _CANDIDATE_SCORE = 0.3
@@ -39,10 +39,12 @@ class _Look(NamedTuple):
 
 
 class YuNet:
+    sure_score = 0.9
+
     def __init__(self, engine: Engine, onnx: Path, cache: Path) -> None:
         self._network = engine.load(yunet_onnx(onnx, cache, _STRIDES), Feed())
 
-    def detect(self, photos: Sequence[Photo], min_faces: Sequence[float]) -> list[Detections]:
+    def detect(self, photos: Sequence[Picture], min_faces: Sequence[float]) -> list[Detections]:
         scales = [_scale_for(photo.long_side, min_face) for photo, min_face in zip(photos, min_faces, strict=True)]
         looks = [look for number, photo in enumerate(photos) for look in _looks(number, photo, scales[number])]
         anchors: list[list[Detections]] = [[] for _ in photos]
@@ -59,7 +61,7 @@ class YuNet:
             self._look_closely(photos, faces, doubtful)
         return [unnested(found[found.scores >= _LEAST_SCORE]) for found in faces]
 
-    def _look_closely(self, photos: Sequence[Photo], faces: list[Detections], doubtful: list[np.ndarray]) -> None:
+    def _look_closely(self, photos: Sequence[Picture], faces: list[Detections], doubtful: list[np.ndarray]) -> None:
         """Correct `faces` in place."""
         places = [(number, face) for number, mask in enumerate(doubtful) for face in np.flatnonzero(mask)]
         boxes = np.array([faces[number].boxes[face] for number, face in places])
@@ -86,7 +88,7 @@ def _scale_for(long_side: int, min_face: float) -> float:
     return max(least, min(most, _CHEAP_SIDE / long_side), min(1.0, _LEAST_SIDE / long_side))
 
 
-def _looks(number: int, photo: Photo, scale: float) -> Iterator[_Look]:
+def _looks(number: int, photo: Picture, scale: float) -> Iterator[_Look]:
     pixels, least_size = photo.scaled(scale), 0.0
     while True:
         height, width = pixels.shape[:2]

@@ -37,7 +37,9 @@ function showHits(face) {
   const matches = face.hits.filter((hit) => hit.match).length;
   const fault = face.rejected ? ` This face is poor (${spaced(face.rejected)}).` : "";
   byId("verdict").textContent =
-    `At or above the threshold of ${face.threshold.toFixed(3)}: ${matches || "none"}.${fault}` +
+    (face.unreadable && !matches
+      ? "This face is too poor to match anyone."
+      : `At or above the threshold of ${face.threshold.toFixed(3)}: ${matches || "none"}.${fault}`) +
     (matches ? " A match is a lead for a person to check." : "");
   byId("hits").replaceChildren(
     ...face.hits.map((hit) =>
