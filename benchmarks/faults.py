@@ -10,6 +10,7 @@ import argparse
 import os
 import random
 import subprocess
+import sys
 import tempfile
 import time
 from collections import Counter
@@ -69,7 +70,7 @@ def main():
             files[key] = data
 
         def change():
-            for path in (next(unused) for _ in range(20)):
+            for path in (next(unused) for _ in range(8)):
                 put(f"{path.parent.name}/{path.name}", path.read_bytes())
             replaced, renamed, copied, deleted = chance.sample(sorted(files), 4)
             put(replaced, next(unused).read_bytes())
@@ -95,9 +96,10 @@ def main():
                     tally[f"{command[0]} ended {running[slot].returncode}" if slot in running else "slots"] += 1
                     running[slot] = subprocess.Popen([*FACEDEX, *command], stdout=subprocess.DEVNULL)
             change()
-            time.sleep(chance.uniform(1, 6))
+            time.sleep(chance.uniform(0.5, 4))
             if chance.random() < 0.2:
                 erase_someone()
+            print(dict(tally), file=sys.stderr, end="\r")
             with suppress(psutil.Error):
                 # A driver is fair game once it holds a lease: a kill while it imports would prove little.
                 leased = {int(lease.process.split()[-1]) for lease in read_leases(open_objects(gallery)).values()}
@@ -120,6 +122,9 @@ def main():
         print(f"{dict(tally)}; {len(erased)} erased, purged {purged}; {len(ours)} faces; check {facedex('check')}")
         print(f"lost {(wanted - found).total()}, doubled or resurrected {(found - wanted).total()}")
         assert found == wanted
+        assert purged
+        assert tally["cleanup ended 0"], "no cleanup ran to its end among the kills"
+        assert not [outcome for outcome in tally if " ended " in outcome and not outcome.endswith((" 0", " -9"))]
         assert all(
             a["rejected"] or np.dot(a["embedding"], b["embedding"]) > 0.9999 for a, b in zip(ours, clean, strict=True)
         )

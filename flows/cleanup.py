@@ -11,6 +11,7 @@ from index.store.blobs import prune_cache, prune_scratch
 from index.store.log import Log
 from index.store.objects import Objects, open_objects
 from index.upkeep.cleaning import clean, rehearse
+from schemas.errors import UnconfirmedError
 from schemas.settings import Settings
 from schemas.summaries import CleanupSummary
 from workers.cluster.mapping import cluster_map, on_every_node
@@ -22,22 +23,38 @@ _WORTH_A_LOCAL_RAY = 20_000_000  # faces; fewer are searched in this process, wh
 
 @flow(name="cleanup")
 def cleanup(
-    gallery: str | None = None, dry_run: bool = False, unseen_for: str | None = None, grace: str | None = None
+    gallery: str | None = None,
+    dry_run: bool = False,
+    unseen_for: str | None = None,
+    grace: str | None = None,
+    yes: bool = False,
 ) -> CleanupSummary:
-    """Keep the gallery true and small. Durations are written as 90s, 30m, 12h or 365d."""
+    """Keep the gallery true and small. Durations are written as 90s, 30m, 12h or 365d.
+
+    `yes` lets `unseen_for` erase a large share of the identities.
+    """
     started = time.monotonic()
     settings = Settings.load(gallery=gallery, unseen_for=unseen_for, grace=grace)
     objects = open_objects(settings.gallery)
     snapshot = Log(objects).require()
     regions = missing_regions(snapshot, settings)
     if dry_run:
-        summary = rehearse(objects, same_picture, settings, regions)
+        summary = rehearse(objects, same_picture, settings, regions, yes)
     else:
         with cluster_map(least_tasks=2 if snapshot.faces >= _WORTH_A_LOCAL_RAY else math.inf) as run:
-            summary = clean(objects, as_tasks(run), same_picture, settings, regions)
+            summary = clean(objects, as_tasks(run), same_picture, settings, regions, yes)
             on_every_node(partial(_prune, objects))
     summary.seconds = round(time.monotonic() - started, 2)
     report("cleanup-summary", summary)
+    return summary
+
+
+def require_retention_done(summary: CleanupSummary) -> CleanupSummary:
+    """A run that left unseen identities in place has to be noticed, so it fails once its other steps are done."""
+    if summary.retention_withheld and not summary.dry_run:
+        raise UnconfirmedError(
+            f"{summary.retention_withheld}\nCheck the clock. If it is right, run the cleanup yourself with --yes."
+        )
     return summary
 
 

@@ -43,7 +43,7 @@ def reindex(gallery: str | None = None, full: bool = False) -> ReindexSummary:
 @flow(name="cleanup", **_RETRIES)
 def cleanup(gallery: str | None = None) -> CleanupSummary:
     """Fold duplicates, review labels, purge what is dead and delete unused files."""
-    return flows.cleanup.cleanup.fn(gallery)
+    return flows.cleanup.require_retention_done(flows.cleanup.cleanup.fn(gallery))
 
 
 def serve_deployments(source: str, gallery: str, settings: Settings) -> None:

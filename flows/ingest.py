@@ -20,7 +20,7 @@ from index.store.log import Log
 from index.store.objects import Objects, open_objects
 from index.store.pending import Pending, PendingPhoto
 from index.store.sources import Source
-from index.upkeep.deletion import doubt_about, remove_deleted
+from index.upkeep.deletion import remove_missing
 from schemas.options import Device, Quality
 from schemas.settings import Settings
 from schemas.summaries import IngestSummary
@@ -68,7 +68,9 @@ def ingest(
 
 def prepare(source: str, settings: Settings, may_be_empty: bool) -> tuple[Source, Labels, Objects]:
     """Check all that can be checked, and only then make the gallery if there is none."""
-    photos, objects = Source(source, settings.gallery), open_objects(settings.gallery)
+    # Only a run that a user has started takes a vanished source for an empty one; a scheduled one may meet a lost disk.
+    photos = Source(source, settings.gallery, may_be_gone=settings.allow_deletions and not may_be_empty)
+    objects = open_objects(settings.gallery)
     photos.check(may_be_empty or Log(objects).latest() is not None)  # its photos may all have been deleted
     photos.check_readable()
     names = Labels(settings.labels, photos.prefix)
@@ -83,26 +85,25 @@ def synchronise(
     started = time.monotonic()
     tally: Counter[str] = Counter()
     upkeep = Upkeep(job, settings, index)
-    while True:
-        with Pending(job.view, source, labels, only) as pending:
-            ledger = Ledger(job, tally)
-            _work_through(pending, Assignment(job.id, job.view, source), ledger, upkeep, settings)
-            if not ledger.lost_a_race:
-                missing, count, known = pending.missing()
-                trusted = only is not None or settings.allow_deletions or not count
-                doubt = None if trusted else doubt_about(pending, count, known)
-                tally["deleted"] = 0 if doubt else step(remove_deleted)(job, source, missing)
-                break
-        job.refresh()  # another job got to some of these photos first, so look at the source again
-    step(upkeep.at_end, "upkeep")()
 
-    summary = summary_of(tally, pending)
+    def process(pending: Pending) -> list[str]:
+        """Returns the photos that another job got to first."""
+        ledger = Ledger(job, tally)
+        _work_through(pending, Assignment(job.id, job.view, source), ledger, upkeep, settings)
+        return ledger.overtaken
+
+    with Pending(job.view, source, labels, only) as pending:
+        overtaken = process(pending)
+        while overtaken:
+            job.refresh()
+            with Pending(job.view, source, labels, overtaken) as again:
+                overtaken = process(again)
+        removal = step(remove_missing)(job, source, pending.missing(), only is not None, settings.allow_deletions)
+    step(upkeep.at_end, "upkeep")()
+    summary = summary_of(tally, pending, removal)
     summary.seconds = round(time.monotonic() - started, 2)
-    if doubt:
-        summary.deletions_withheld = f"The source lacks {count:,} photo(s), and {doubt}."
-        logger.warning(
-            "%s None was removed. If they are really gone, add --allow-deletions.", summary.deletions_withheld
-        )
+    if removal.withheld:
+        logger.warning("%s Those were kept. If they are really gone, ingest with --allow-deletions.", removal.withheld)
     return summary
 
 
@@ -128,7 +129,7 @@ def _work_through(pending: Pending, assignment: Assignment, ledger: Ledger, upke
             with progress("photos", count) as advance:
                 for result in in_flight(partial(embed_batch, actors, assignment), backlog.take, actors.size + 1):
                     backlog.give_back(result.unfinished)
-                    advance(result.finished)
+                    advance(len(result.finished))
                     if ledger.add(result):
                         upkeep.in_mid_run()
 

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from prefect import flow
 
@@ -12,6 +13,7 @@ from index.parallel import MapFunction, in_parts
 from index.search.build import make_release
 from index.search.calibration import calibrate
 from index.store import receipts
+from index.store.blobs import require_whole
 from index.store.job import Job
 from index.store.objects import open_objects
 from index.store.view import Stretch, View
@@ -84,6 +86,7 @@ def _staged(job: Job, recipe: Recipe, since: int, run: MapFunction, settings: Se
     assert recipe.model
     stage = Reembedding(View(job.objects, job.head), job.id, recipe.model, settings.device).stage
     stretches = _stretches(job.head, since)
+    list(run(partial(require_whole, job.objects), list({stretch.file for stretch in stretches})))
     outcomes: list[tuple[TableFile | None, list[str]]] = []
     with progress("faces", sum(len(stretch.positions) for stretch in stretches)) as advance:
         for part in in_parts(stretches, _TASKS_AT_ONCE):

@@ -16,6 +16,7 @@ import psutil
 from prefect.settings import get_current_settings
 
 from flows.deployments import schedules
+from flows.janitor import Janitor, stop
 from schemas.errors import FacedexError
 from schemas.settings import Settings
 from schemas.summaries import Addresses
@@ -33,8 +34,9 @@ logger = logging.getLogger(__name__)
 class _Child:
     """In a session of its own, so that Ctrl-C reaches only this process, which stops the children in order."""
 
-    def __init__(self, name: str, arguments: list[str], environment: dict[str, str]) -> None:
-        self.name, self._command, self._environment = name, [sys.executable, "-m", *arguments], environment
+    def __init__(self, name: str, arguments: list[str], environment: dict[str, str], janitor: Janitor) -> None:
+        self.name, self._command, self._environment = name, [sys.executable, "-P", "-m", *arguments], environment
+        self._janitor = janitor
         self.start()
 
     def start(self) -> None:
@@ -45,6 +47,7 @@ class _Child:
             stdout=subprocess.DEVNULL,
             start_new_session=True,
         )
+        self._janitor.note_descendants()
 
     def await_answer(self, url: str) -> None:
         deadline = time.monotonic() + _START_SECONDS
@@ -64,7 +67,9 @@ def run_all(source: str, settings: Settings, announce: Callable[[Addresses], Non
     children: list[_Child] = []
     with ExitStack() as stack:
         environment = {**os.environ, "PREFECT_LOGGING_LEVEL": os.environ.get("PREFECT_LOGGING_LEVEL", "WARNING")}
-        home = stack.enter_context(tempfile.TemporaryDirectory(prefix="facedex-prefect-"))
+        home = stack.enter_context(tempfile.TemporaryDirectory(prefix="facedex-up-"))
+        janitor = stack.enter_context(Janitor(home))
+        environment["TMPDIR"] = home  # so that what a killed child leaves goes too
         login = server = None
         if not (api := get_current_settings().api.url):
             # With no password, any web page could start a flow run on this machine.
@@ -76,6 +81,7 @@ def run_all(source: str, settings: Settings, announce: Callable[[Addresses], Non
                 "Prefect server",
                 ["prefect", "server", "start", "--host", "127.0.0.1", "--port", str(port)],
                 environment,
+                janitor,
             )
             stack.enter_context(_stopped([server]))
         stack.enter_context(runtime.connected())
@@ -83,11 +89,12 @@ def run_all(source: str, settings: Settings, announce: Callable[[Addresses], Non
         environment |= {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
         environment |= {"RAY_ADDRESS": runtime.address()}
 
-        children.append(worker := _Child("query worker", ["flows.cli", "serve"], environment))
+        children.append(worker := _Child("query worker", ["flows.cli", "serve"], environment, janitor))
         if server:
             server.await_answer(f"{api}/health")
         children += (
-            _Child(command, ["flows.cli", command, source], environment) for command in ("intake", "deployments")
+            _Child(command, ["flows.cli", command, source], environment, janitor)
+            for command in ("intake", "deployments")
         )
         reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
         worker.await_answer(f"{url_of(reachable, settings.port)}/readyz")
@@ -99,6 +106,7 @@ def run_all(source: str, settings: Settings, announce: Callable[[Addresses], Non
         )
         while True:
             time.sleep(_RESTART_SECONDS)
+            janitor.note_descendants()
             for child in (*children, *filter(None, [server])):
                 if (status := child.process.poll()) is not None:
                     logger.warning("The %s ended with status %s, and is started again.", child.name, status)
@@ -111,21 +119,7 @@ def _stopped(children: list[_Child]) -> Iterator[None]:
     try:
         yield
     finally:
-        family: list[psutil.Process] = []
-        for child in children:
-            if child.process.poll() is None:
-                with suppress(psutil.Error):
-                    family += (parent := psutil.Process(child.process.pid), *parent.children(recursive=True))
-                child.process.terminate()
-        deadline = time.monotonic() + _STOP_SECONDS
-        try:
-            for child in children:
-                with suppress(subprocess.TimeoutExpired):
-                    child.process.wait(max(0, deadline - time.monotonic()))
-        finally:
-            for member in family:
-                with suppress(psutil.Error):
-                    member.kill()
+        stop([psutil.Process(child.process.pid) for child in children if child.process.poll() is None], _STOP_SECONDS)
 
 
 def _free_port() -> int:

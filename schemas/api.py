@@ -1,11 +1,13 @@
 """What the HTTP API takes and gives beyond the commands' results, and its limits."""
 
+from collections.abc import Mapping
 from datetime import datetime
+from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from schemas.options import Rejection
-from schemas.results import Copy
+from schemas.results import MAX_COPIES, Copy
 from schemas.settings import MAX_K
 
 MAX_BODY = 128 << 20
@@ -34,7 +36,13 @@ class Face(BaseModel):
     rejected: Rejection | None
     enrolled: datetime
     copy_of: str | None
-    copies: list[Copy] | None
+    copies: list[Copy] | None  # the first MAX_COPIES
+    copy_count: int
+
+    @classmethod
+    def of(cls, row: Mapping[str, Any]) -> Self:
+        copies = row["copies"] or []
+        return cls.model_validate({**row, "copies": copies[:MAX_COPIES] or None, "copy_count": len(copies)})
 
 
 class FaceList(BaseModel):

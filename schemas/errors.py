@@ -23,6 +23,10 @@ class TooLargeError(InputError):
     """A request is past a stated limit."""
 
 
+class UnconfirmedError(FacedexError):
+    """A change would reach further than was asked, and so was not made."""
+
+
 class UnavailableError(FacedexError):
     """A query worker cannot give a true answer just now."""
 
@@ -33,6 +37,10 @@ class ModelError(FacedexError):
 
 class GalleryError(FacedexError):
     """A location holds no gallery, or one that is damaged or too new."""
+
+
+class DamagedIndexError(GalleryError):
+    """A file of the index, which can be built again from the tables, is missing or damaged."""
 
 
 class ClusterError(FacedexError):
@@ -49,6 +57,14 @@ class MissingObjectError(StorageError):
 
 class DeniedError(StorageError):
     """The store refused access to one object or prefix."""
+
+
+class MissingBucketError(StorageError):
+    """The store answered that the whole bucket does not exist."""
+
+
+class DiskFullError(StorageError):
+    """There is no room, or no quota, for a write."""
 
 
 class ArchivedError(StorageError):

@@ -6,6 +6,8 @@ from pydantic import BaseModel, ConfigDict
 
 from schemas.options import Rejection
 
+MAX_COPIES = 100  # that one hit lists
+
 
 class Copy(BaseModel):
     """The same face in a re-saved or resized copy of the photo."""
@@ -22,7 +24,8 @@ class Hit(BaseModel):
     box: list[int] | None
     score: float
     match: bool
-    copies: list[Copy] | None = None
+    copies: list[Copy] | None = None  # the first MAX_COPIES
+    copy_count: int = 0
 
 
 class Threshold(BaseModel):

@@ -12,6 +12,7 @@ class IngestSummary(BaseModel):
     photos_embedded: int = 0  # the others failed to be read, or were copies
     photos_unchanged: int = 0
     photos_deleted: int = 0
+    photos_moved: int = 0  # known bytes at a new path, whose old path is gone
     deletions_withheld: str | None = None  # why photos that the source lacks were kept
     photos_relabelled: int = 0
     photos_without_faces: int = 0
@@ -55,6 +56,18 @@ class ReindexSummary(BaseModel):
 class LabelSummary(BaseModel):
     identity: str | None
     faces_labelled: int
+    rule: str | None = None  # what a rename means for later ingests
+
+
+class Rule(BaseModel):
+    """A folder or a CSV row that says `label` means `identity`."""
+
+    label: str | None  # None if the rule was made under format 1, which stored only the label's hash
+    identity: str
+
+
+class Rules(BaseModel):
+    rules: list[Rule]
 
 
 class Misfit(BaseModel):
@@ -79,6 +92,7 @@ class CleanupSummary(BaseModel):
     duplicates_folded: int = 0
     deleted_photos_expired: int = 0
     identities_removed: int = 0
+    retention_withheld: str | None = None  # why unseen identities were not erased
     files_merged: int = 0
     files_rewritten: int = 0
     shards_rewritten: int = 0
@@ -151,6 +165,7 @@ class Status(Threshold):
     failures: dict[str, int]
     rejections: dict[str, int]
     erasures_purged: bool
+    vanished_sources: list[str] = []  # only the command looks; a query worker need not see the photos
 
 
 class DemoAnswer(BaseModel):

@@ -47,6 +47,7 @@ FACES = pa.schema(
         ("quality", pa.float32()),
         ("rejected", pa.string()),
         ("enrolled", _TIME),
+        ("labelled", _TIME),  # when its identity last changed after that
         ("copy_of", pa.string()),  # the face that stands for this one in the index
         ("copies", pa.list_(pa.struct([("face_id", pa.string()), ("photo", pa.string()), ("box", _BOX)]))),
         ("embedding", pa.list_(pa.float32())),
@@ -74,8 +75,8 @@ MARKERS = pa.schema(
     [*ADDRESS, *map(PHOTOS.field, ("content", "version")), *map(FACES.field, ("page", "box", "detection_score"))]
 )
 
-# What `label` has renamed: keyed by the name that --labels gives.
-ALIASES = pa.schema([*ADDRESS, ("identity", pa.string())])
+# What `label` has renamed: keyed by the `label` that --labels gives. Format 1 has only that key.
+ALIASES = pa.schema([*ADDRESS, ("identity", pa.string()), ("label", pa.string())])
 
 SCHEMAS: dict[TableName, pa.Schema] = {
     "photos": PHOTOS,

@@ -1,5 +1,6 @@
 import os
 import shutil
+import subprocess
 import uuid
 from pathlib import Path
 
@@ -86,6 +87,25 @@ def place(request, tmp_path, new_bucket):
 @pytest.fixture
 def gallery(tmp_path):
     return str(tmp_path / "gallery")
+
+
+@pytest.fixture
+def mount():
+    """Mounts a small empty disk on a folder, in place of the one that it mounted there before."""
+    mounted = set()
+
+    def mount_on(folder, size="1m"):
+        if folder in mounted:
+            subprocess.run(["umount", folder], check=True)
+        if subprocess.run(
+            ["mount", "-t", "tmpfs", "-o", f"size={size}", "none", folder], capture_output=True
+        ).returncode:
+            pytest.skip("needs the right to mount")
+        mounted.add(folder)
+
+    yield mount_on
+    for folder in mounted:
+        subprocess.run(["umount", "--lazy", folder], check=True)
 
 
 @pytest.fixture(scope="session")

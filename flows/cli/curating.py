@@ -2,13 +2,15 @@
 
 import logging
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from flows.cli.options import DeviceFlag, Fpir, Gallery, Json, Model
 from flows.cli.output import show
-from schemas.errors import FacedexError, GalleryError, NotFoundError, UsageError
+from schemas.errors import FacedexError, GalleryError, NotFoundError, UnconfirmedError, UsageError
 
 if TYPE_CHECKING:
     from schemas.results import Hit, Receipt
@@ -20,29 +22,44 @@ logger = logging.getLogger(__name__)
 
 
 def label(
-    name: Annotated[str, Option("--as", metavar="NAME", help="The identity. With --face, '' takes the label away.")],
+    name: Annotated[
+        str | None, Option("--as", metavar="NAME", help="The identity. With --face, '' takes the label away.")
+    ] = None,
     face: Faces = None,
     identity: Annotated[str | None, Option(metavar="OLD", help="Rename this identity, or merge it into NAME.")] = None,
+    yes: Annotated[bool, Option("--yes", help="Merge two identities even though their faces do not match.")] = False,
+    rules: Annotated[bool, Option("--rules", help="List the rules that renames have made for later ingests.")] = False,
+    forget: Annotated[str | None, Option(metavar="OLD", help="Remove the rule for this name.")] = None,
     gallery: Gallery = None,
     json: Json = False,
 ) -> None:
     """Set, rename or merge identities. A later ingest does not undo this."""
+    from index.store.aliases import rules_of
     from index.store.job import Job
     from index.store.labels import identity_name
     from index.store.objects import open_objects
-    from index.upkeep.labelling import label_faces, rename_identity
+    from index.store.view import View
+    from index.upkeep.labelling import forget_rule, label_faces, rename_identity
     from schemas.settings import Settings
 
-    name = identity_name(name)
-    if bool(face) == bool(identity):
-        raise UsageError("Give either --face ID or --identity OLD.")
+    if sum(map(bool, (face, identity, rules, forget))) != 1:
+        raise UsageError("Give either --face ID, --identity OLD, --rules or --forget OLD.")
+    if (name is None) != bool(rules or forget):
+        raise UsageError("--as NAME goes with --face or --identity, and each of those needs it.")
+    name = identity_name(name or "")
     if identity and not name:
         raise UsageError("--as needs a name. To remove a person, use `facedex erase`.")
-    with Job(open_objects(Settings.load(gallery=gallery).gallery)) as job:
-        show(
-            label_faces(job, face, name or None) if face else rename_identity(job, identity_name(identity or ""), name),
-            json,
-        )
+    location = Settings.load(gallery=gallery).gallery
+    if rules:
+        show(rules_of(View.open(location)), json)
+        return
+    with Job(open_objects(location)) as job, _confirmed_by_yes():
+        if face:
+            show(label_faces(job, face, name or None), json)
+        elif identity:
+            show(rename_identity(job, identity_name(identity), name, yes), json)
+        else:
+            show(forget_rule(job, identity_name(forget or "")), json)
 
 
 def erase(
@@ -50,7 +67,9 @@ def erase(
     photo: Annotated[str | None, Option(metavar="URI", help="All faces in this photo.")] = None,
     face: Faces = None,
     like: Annotated[str | None, Option(metavar="PHOTO", help="All faces that match this photo's main face.")] = None,
-    yes: Annotated[bool, Option("--yes", help="With --like: erase the matches, and not only list them.")] = False,
+    yes: Annotated[
+        bool, Option("--yes", help="Erase the matches of --like, and copies that have another identity.")
+    ] = False,
     fpir: Fpir = None,
     gallery: Gallery = None,
     model: Model = None,
@@ -78,9 +97,10 @@ def erase(
             logger.info("Nothing was erased.%s", " Add --yes to erase these faces." if hits else "")
             return
         face = [hit.face_id for hit in hits]
-    target = erasure.Target([identity_name(identity)] if identity else [], spellings(photo or ""), face or [])
+    target = erasure.Target([identity_name(identity)] if identity else [], spellings(photo or ""), face or [], yes)
     with Job(open_objects(settings.gallery)) as job:
-        erased = erasure.erase(job, target)
+        with _confirmed_by_yes():
+            erased = erasure.erase(job, target)
         require_found(erased, f"identity {identity!r}" if identity else f"photo {photo}" if photo else "such face")
         audit_command(job.objects, "erase", (each["face_id"] for each in erased.faces))
         job.refresh()
@@ -99,24 +119,28 @@ def erase(
 def cleanup(
     dry_run: Annotated[bool, Option("--dry-run", help="Report what a real run would do, and change nothing.")] = False,
     unseen_for: Annotated[
-        str | None, Option(metavar="365d", help="Erase identities that were neither enrolled nor matched in this time.")
+        str | None,
+        Option(metavar="365d", help="Erase identities that were not enrolled, labelled or matched in this time."),
     ] = None,
     grace: Annotated[
         str | None, Option(metavar="1h", help="How long replaced files stay for running readers. 0s purges now.")
     ] = None,
+    yes: Annotated[bool, Option("--yes", help="Let --unseen-for erase more than a fifth of the identities.")] = False,
     gallery: Gallery = None,
     json: Json = False,
 ) -> None:
     """Fold duplicates, review labels, purge erased and replaced faces, and delete unused files."""
     from flows.cleanup import cleanup as flow
+    from flows.cleanup import require_retention_done
     from flows.running import start
 
-    summary = start(flow, gallery, dry_run, unseen_for, grace)
+    summary = start(flow, gallery, dry_run, unseen_for, grace, yes)
     show(summary, json)
     if not summary.erasures_purged:
         logger.info(
             "Erased faces are still in files that the grace time, a job or a query worker holds. Run this again later."
         )
+    require_retention_done(summary)
 
 
 def check(gallery: Gallery = None, json: Json = False) -> None:
@@ -133,6 +157,14 @@ def check(gallery: Gallery = None, json: Json = False) -> None:
     show(summary, json)
     if not summary.ok:
         raise GalleryError(f"The gallery has {len(summary.problems)} problem(s).")
+
+
+@contextmanager
+def _confirmed_by_yes() -> Iterator[None]:
+    try:
+        yield
+    except UnconfirmedError as error:
+        raise UnconfirmedError(f"{error}\nAdd --yes to go ahead.") from None
 
 
 def _lookalikes(photo: str, settings: "Settings") -> list["Hit"]:

@@ -9,14 +9,14 @@ if TYPE_CHECKING:
     from pydantic import BaseModel
 
     from schemas.results import SearchResults
-    from schemas.summaries import DemoSummary
+    from schemas.summaries import DemoSummary, Rules
 
 _MOST_LISTED = 50
 
 
 def show(result: "BaseModel", as_json: bool) -> None:
     from schemas.results import SearchResults
-    from schemas.summaries import DemoSummary
+    from schemas.summaries import DemoSummary, Rules
 
     if as_json:
         print(result.model_dump_json(ensure_ascii=True), flush=True)
@@ -25,6 +25,8 @@ def show(result: "BaseModel", as_json: bool) -> None:
         lines = _search_lines(result)
     elif isinstance(result, DemoSummary):
         lines = _demo_lines(result)
+    elif isinstance(result, Rules):
+        lines = _rule_lines(result)
     else:
         lines = _figure_lines(result)
     encoding = sys.stdout.encoding or "utf-8"
@@ -87,6 +89,13 @@ def _search_lines(results: "SearchResults") -> Iterator[str]:
                 yield from (f"  {'':6}  {'copy':5}  {'':<{width}}  {copy.photo}" for copy in (hit.copies or [])[:3])
             if not face.hits:
                 yield "  no faces to compare with"
+
+
+def _rule_lines(rules: "Rules") -> Iterator[str]:
+    for rule in rules.rules:
+        yield f"{rule.label or '(a name that was stored only as a hash)'} means {rule.identity}"
+    if not rules.rules:
+        yield "There are no rules."
 
 
 def _demo_lines(summary: "DemoSummary") -> Iterator[str]:

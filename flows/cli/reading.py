@@ -1,5 +1,6 @@
 """The commands that only read a gallery."""
 
+import logging
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from index.search.filters import Filter
     from schemas.results import QueryResult
     from schemas.settings import Settings
+
+logger = logging.getLogger(__name__)
 
 
 def search(
@@ -85,11 +88,20 @@ def compare(
 def status(gallery: Gallery = None, fpir: Fpir = None, json: Json = False) -> None:
     """Show counts, the model, the index and the match threshold."""
     from index.status import gallery_status
+    from index.store.vanished import vanished_folders
     from index.store.view import View
     from schemas.settings import Settings
 
     settings = Settings.load(gallery=gallery, fpir=fpir)
-    show(gallery_status(View.open(settings.gallery), settings.fpir), json)
+    view = View.open(settings.gallery)
+    found = gallery_status(view, settings.fpir)
+    found.vanished_sources = vanished_folders(view)
+    show(found, json)
+    if found.vanished_sources:
+        logger.warning(
+            "Photos of the vanished sources still match. If they have moved, ingest the new place; "
+            "if they are gone for good, run `facedex ingest SOURCE --allow-deletions`."
+        )
 
 
 def export(
@@ -100,11 +112,12 @@ def export(
 ) -> None:
     """Write the live faces, or photos, to one Parquet file."""
     from index.store.exporting import export_table
+    from index.store.objects import open_objects
     from index.store.view import View
     from schemas.settings import Settings
 
-    view = View.open(Settings.load(gallery=gallery).gallery)
-    show(export_table(view, "photos" if photos else "faces", file), json)
+    with View.held(open_objects(Settings.load(gallery=gallery).gallery)) as view:
+        show(export_table(view, "photos" if photos else "faces", file), json)
 
 
 def _search_here(

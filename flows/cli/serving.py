@@ -2,8 +2,9 @@
 
 import os
 import signal
+import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, chdir, contextmanager, suppress
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -82,7 +83,9 @@ def deployments(source: SourceArgument, gallery: Gallery = None, labels: LabelsF
 
     with _until_stopped():
         photos, settings = _prepared(source, gallery, None, None, labels=labels)
-        serve_deployments(photos.objects.uri, settings.gallery, settings)
+        # Prefect imports each flow with the working folder first on the path, where a `schemas.py` would hide ours.
+        with tempfile.TemporaryDirectory(prefix="facedex-") as empty, chdir(empty):
+            serve_deployments(photos.objects.uri, settings.gallery, settings)
 
 
 def _prepared(
@@ -98,7 +101,7 @@ def _prepared(
     photos, _, objects = prepare(source, settings, may_be_empty=True)
     with Job(objects) as job:
         adopt_settings(job, settings)
-    passed = {**flags, "gallery": objects.uri, "warm_actors": True}
+    passed = {**flags, "gallery": objects.uri, "cache": settings.cache.absolute(), "warm_actors": True}
     if settings.labels not in (None, "folders"):
         passed["labels"] = os.path.abspath(os.path.expanduser(settings.labels))
     os.environ.update({f"FACEDEX_{name.upper()}": str(value) for name, value in passed.items() if value is not None})

@@ -1,6 +1,7 @@
 """Moving bucket notifications from an SQS queue into the gallery's inbox."""
 
 import logging
+import re
 import time
 from typing import Any
 
@@ -32,13 +33,21 @@ def relay(url: str, source: Source, objects: Objects) -> bool:
         inbox.post(objects, filter(source.may_hold, photos))
         for part in in_parts(messages, _A_CALL):  # one that fails to be deleted comes again, which is harmless
             entries = [{"Id": str(at), "ReceiptHandle": each["ReceiptHandle"]} for at, each in enumerate(part)]
-            aws_client("sqs").delete_message_batch(QueueUrl=url, Entries=entries)
+            _client(url).delete_message_batch(QueueUrl=url, Entries=entries)
     return bool(messages)
+
+
+def _client(url: str) -> Any:
+    """For the queue's own region, which may not be the buckets'."""
+    region = re.match(
+        r"https?://(?:sqs(?:-fips)?\.([a-z0-9-]+)\.(?:amazonaws|api)|([a-z0-9-]+)\.queue\.amazonaws)\.", url
+    )
+    return aws_client("sqs", (region[1] or region[2]) if region else None)
 
 
 def _gathered(url: str) -> list[dict[str, Any]]:
     def received(wait: int) -> list[dict[str, Any]]:
-        reply = aws_client("sqs").receive_message(QueueUrl=url, MaxNumberOfMessages=_A_CALL, WaitTimeSeconds=wait)
+        reply = _client(url).receive_message(QueueUrl=url, MaxNumberOfMessages=_A_CALL, WaitTimeSeconds=wait)
         return list(reply.get("Messages", []))
 
     messages = more = received(_WAIT_SECONDS)

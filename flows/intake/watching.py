@@ -9,16 +9,23 @@ from pathlib import Path
 
 import watchfiles
 
+from flows.intake.mounts import Mounts
 from index.store.sources import Source
 
 _QUIET_SECONDS = 0.25  # a file that changed more recently than this is still being copied
 _STEP_MS = 50
 
 logging.getLogger("watchfiles").setLevel(logging.WARNING)
+logger = logging.getLogger(__name__)
 
 
 def changed_photos(source: Source, stopping: threading.Event, relist: Callable[[], None]) -> Iterator[list[str]]:
-    """Calls `relist` when watching has begun, and whenever a folder goes: that gives no event for its files."""
+    """Calls `relist` whenever a watch has begun, and whenever a folder goes: that gives no event for its files."""
+    while not stopping.is_set():
+        yield from _in_one_watch(source, stopping, relist)
+
+
+def _in_one_watch(source: Source, stopping: threading.Event, relist: Callable[[], None]) -> Iterator[list[str]]:
 
     def take_in(top: str) -> list[str]:
         """Files can land in a new folder before it is watched."""
@@ -30,16 +37,7 @@ def changed_photos(source: Source, stopping: threading.Event, relist: Callable[[
 
     folders: set[str] = set()
     touched: dict[str, float] = {}
-    for changes in watchfiles.watch(
-        Path(source.objects.uri),
-        watch_filter=None,
-        debounce=4 * _STEP_MS,
-        step=_STEP_MS,
-        rust_timeout=2 * _STEP_MS,
-        yield_on_timeout=True,
-        stop_event=stopping,
-        ignore_permission_denied=True,
-    ):
+    for changes in _changes(source, stopping):
         if not folders:
             source.check()
             take_in(source.objects.uri)
@@ -60,3 +58,23 @@ def changed_photos(source: Source, stopping: threading.Event, relist: Callable[[
             for path in settled:
                 del touched[path]
             yield settled
+
+
+def _changes(source: Source, stopping: threading.Event) -> Iterator[set[tuple[watchfiles.Change, str]]]:
+    """Ten times a second. Ends when the watch may have gone deaf, so that the caller starts another."""
+    source.check()
+    with Mounts(source.objects.uri) as mounts:
+        for changes in watchfiles.watch(
+            Path(source.objects.uri),
+            watch_filter=None,
+            debounce=4 * _STEP_MS,
+            step=_STEP_MS,
+            rust_timeout=2 * _STEP_MS,
+            yield_on_timeout=True,
+            stop_event=stopping,
+            ignore_permission_denied=True,
+        ):
+            if mounts.have_changed():
+                logger.warning("%s was unmounted, mounted or replaced, so it is watched afresh.", source.objects.uri)
+                return
+            yield changes

@@ -1,5 +1,6 @@
 """Building a release: train once, fill shards side by side, tune, publish in one commit."""
 
+import logging
 import tempfile
 import time
 from collections.abc import Iterator
@@ -12,35 +13,57 @@ from index.parallel import MapFunction
 from index.search.layout import MOST_DEAD, Filling, Layout, fresh_layout, incremental_layout, starts_afresh
 from index.search.plan import shard_size_for
 from index.search.quantizer import LEAST_SAMPLE, SAMPLE_A_LIST, Quantizer, train
-from index.search.shard import OpenShard, batches_in, live_counts
+from index.search.shard import OpenShard, batches_in, live_counts, verify
 from index.search.shard_writing import write_shard
 from index.search.tuning import tune
 from index.store import receipts
-from index.store.blobs import local_blob, scratch_for, store_blob
+from index.store.blobs import scratch_for, store_blob, verified_blob
+from index.store.folder import file_errors
 from index.store.job import Job
 from index.store.parquet import vectors_of
 from index.store.sampling import sample_faces
 from index.store.segments import file_name
 from index.store.view import View
+from schemas.errors import DamagedIndexError
 from schemas.log import Change, Release, Shard, Training
 from schemas.settings import Settings
 from schemas.summaries import ReindexSummary
 
 _RETUNE_GROWTH = 1.25
 
+logger = logging.getLogger(__name__)
+
 
 def build_release(
     job: Job, run: MapFunction, full: bool = False, shard_size: int | None = None, most_dead: float = MOST_DEAD
 ) -> ReindexSummary:
-    """Index the job's view. Faces that die meanwhile stay dead, since the release holds their serials."""
-    release, summary = make_release(job.view, job.id, run, full, shard_size, most_dead)
-    if release.shards != job.view.snapshot.release.shards:
-        # Of two builds that race, the one that covers more stands.
-        job.publish(
-            lambda head: job.derived(Change(release=release)) if head.release.covers <= release.covers else None
-        )
-        receipts.forget(job.objects, receipts.BUILDS)
-    return summary
+    """Index the job's view. Faces that die meanwhile stay dead, since the release holds their serials.
+
+    Should another build publish first, a `full` one still replaces it. Any other starts again from the winner's
+    release, since the shards that it kept may be the very ones that the winner has repaired or purged.
+    """
+    while True:
+        try:
+            release, summary = make_release(job.view, job.id, run, full, shard_size, most_dead)
+        except DamagedIndexError as error:
+            if full:
+                raise
+            logger.warning("%s So the whole index is built again from the tables.", str(error).partition(" Run ")[0])
+            full, shard_size = True, shard_size or job.view.snapshot.release.shard_size
+            continue
+        if _published(job, release, full):
+            return summary
+        job.refresh()
+
+
+def _published(job: Job, release: Release, full: bool) -> bool:
+    base = job.view.snapshot.release
+    if release.shards == base.shards:
+        return True
+    if not job.publish(lambda head: job.derived(Change(release=release)) if full or head.release == base else None):
+        return False
+    receipts.forget(job.objects, receipts.BUILDS)
+    return True
 
 
 def make_release(
@@ -85,9 +108,10 @@ def _layout(steps: "_Steps", run: MapFunction, full: bool, shard_size: int | Non
     if full or any(shard.faces > size for shard in old.shards):
         return fresh_layout(view, size)
     if old.training and not starts_afresh(view):
-        live = live_counts(view, old.shards, run)
+        live = live_counts(view.objects, view.dead, old.shards, run)
         return incremental_layout(view, old.training, size, live, most_dead)
     if not old.training and old.faces == view.snapshot.faces and not view.stretches(old.covers):
+        verify(view.objects, old.blobs, Settings.load().cache)  # an exact release is small
         return Layout(0, None, list(old.shards), [])
     return fresh_layout(view, size)
 
@@ -106,7 +130,7 @@ class _Steps:
         def make() -> Training:
             first = np.concatenate(list(sample(LEAST_SAMPLE)))
             quantizer, spread = train(first, sample(max(LEAST_SAMPLE, SAMPLE_A_LIST * lists)), lists)
-            with tempfile.TemporaryDirectory() as folder:
+            with file_errors("write the index's training"), tempfile.TemporaryDirectory() as folder:
                 quantizer.save(path := Path(folder, "training"))
                 blob = store_blob(self.view.objects, file_name(self.job, "training"), path)
             return Training(file=blob, lists=lists, faces=self.view.snapshot.faces, imbalance=spread)
@@ -120,10 +144,12 @@ class _Steps:
         objects = self.view.objects
 
         def make() -> Shard | None:
-            quantizer = Quantizer.load(local_blob(objects, training.file, self._cache)) if training else None
+            quantizer = Quantizer.load(verified_blob(objects, training.file, self._cache)) if training else None
             carried = ((shard, shard.live(self.view.dead)) for shard in map(self._open, filling.shards))
             new = batches_in(self.view, filling.stretches)
-            return write_shard(objects, self.job, carried, new, quantizer, scratch_for(objects, self.job, self._cache))
+            scratch = scratch_for(objects, self.job, self._cache)
+            with file_errors(f"write a shard in {scratch}"):
+                return write_shard(objects, self.job, carried, new, quantizer, scratch)
 
         self.view.require_lease(self.job)
         return receipts.once(
@@ -131,6 +157,8 @@ class _Steps:
         )
 
     def _open(self, shard: Shard) -> OpenShard:
+        """Verified, since a copy of damaged rows would get a digest of its own and pass every later check."""
+        verify(self.view.objects, shard.blobs, self._cache)
         return OpenShard(self.view.objects, shard, self._dimension, self._cache)
 
     @property

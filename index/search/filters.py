@@ -7,9 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from index.store.parquet import nulls
+from index.store.records import Row
 from index.store.text import composed
 from schemas.arrays import Mask
-from schemas.results import Copy, Hit
+from schemas.results import MAX_COPIES
 
 
 @dataclass(frozen=True)
@@ -38,14 +40,24 @@ class Filter:
             passed &= under
         return passed
 
-    def shown(self, hit: Hit) -> Hit:
-        """A face that passed only for one of its copies changes places with that copy."""
-        prefixes = tuple(map(composed, self.prefixes))
-        if composed(hit.photo).startswith(prefixes) or not hit.copies:
-            return hit
-        inside = next(copy for copy in hit.copies if composed(copy.photo).startswith(prefixes))
-        others = [Copy(face_id=hit.face_id, photo=hit.photo, box=hit.box), *(c for c in hit.copies if c is not inside)]
-        return hit.model_copy(update={**dict(inside), "copies": others})
+    def shown(self, faces: pa.Table) -> list[Row]:
+        """The faces as hits show them: with a count of their copies, and no more than the first few."""
+        if faces["copies"].null_count == len(faces):
+            return list(faces.to_pylist())
+        rows: list[Row] = faces.drop_columns("copies").to_pylist()
+        for row in np.flatnonzero(~nulls(faces, "copies")):
+            face, copies = rows[row], faces["copies"][row].values
+            face["copy_count"] = len(copies)
+            face["copies"] = copies[:MAX_COPIES].to_pylist()
+            if self.prefixes and not composed(face["photo"]).startswith(tuple(map(composed, self.prefixes))):
+                # It passed only for one of its copies, so the two change places.
+                paths = pa.chunked_array([copies.field("photo")])
+                inside = copies[
+                    np.any([_starting_with(paths, each) for each in self.prefixes], axis=0).argmax()
+                ].as_py()
+                others = [{name: face[name] for name in inside}, *(each for each in face["copies"] if each != inside)]
+                face.update(inside, copies=others[:MAX_COPIES])
+        return rows
 
 
 EVERYTHING = Filter()

@@ -46,15 +46,12 @@ class _Judged(NamedTuple):
         at = np.arange(len(self.rows))[:, None], chosen
         return _Judged(self.scores[at], self.rows[at], self.matches[at], self.demoted[at], self.faces)
 
-    def hits(self) -> list[list[Hit]]:
+    def hits(self, only: Filter) -> list[list[Hit]]:
         found = self.rows >= 0
-        faces = iter(self.faces.take(self.rows[found]).drop_columns("serial").to_pylist())
+        faces = iter(only.shown(self.faces.take(self.rows[found]).drop_columns("serial")))
         lines = zip(self.scores.tolist(), self.matches.tolist(), found.sum(axis=1), strict=True)
         return [
-            [
-                Hit(**next(faces), score=score, match=match)
-                for score, match in zip(scores[:count], matches, strict=False)
-            ]
+            [Hit(**next(faces), score=scores[place], match=matches[place]) for place in range(count)]
             for scores, matches, count in lines
         ]
 
@@ -117,8 +114,6 @@ class Searcher:
             hits = [self._people(query, k, only, stated.threshold) for query in queries]
         else:
             hits = self._faces(queries, k, k, only, stated.threshold)
-        if only.prefixes:
-            hits = [[only.shown(hit) for hit in its_hits] for its_hits in hits]
         basis = stated.model_dump(exclude={"threshold"})
         probes = zip(hits, raised(stated.threshold, penalties).tolist(), np.isinf(penalties).tolist(), strict=True)
         return [
@@ -130,7 +125,7 @@ class Searcher:
         """The first k of `fetched` faces. Probes for which poor faces took the places fetch more."""
         judged, may_miss_matches = self._judged(queries, fetched, only, threshold)
         first = judged.columns(np.arange(k))
-        hits = first.hits()
+        hits = first.hits(only)
         is_full = judged.rows[:, -1] >= 0
         shows_poor = first.demoted.any(axis=1) & (fetched < _MORE * _MORE * k)
         again = np.flatnonzero(is_full & (shows_poor | (may_miss_matches & ~first.matches[:, -1])))
@@ -153,7 +148,7 @@ class Searcher:
             best = judged.columns(np.array(list(firsts.values())[:k], np.int64))
             crowded_out = best.demoted.any() or (may_miss_matches and not best.matches.all())
             if len(rows) < fetched or (len(firsts) >= k and not (crowded_out and fetched < _MOST_FETCHED)):
-                return best.hits()[0]
+                return best.hits(only)[0]
             fetched *= _MORE
 
     def _judged(self, queries: Floats, fetched: int, only: Filter, threshold: float) -> tuple[_Judged, Mask]:

@@ -19,14 +19,14 @@ from index.parallel import MapFunction
 from index.search import gpu
 from index.search.quantizer import Quantizer
 from index.search.ranking import Ranking, best, exact, merged
-from index.store.blobs import local_blob
+from index.store.blobs import local_blob, verified_blob
 from index.store.keys import among
 from index.store.objects import Objects
 from index.store.parquet import live_rows, vectors_of
 from index.store.view import Stretch, View
 from schemas.arrays import Floats, Ints, Mask
-from schemas.errors import GalleryError
-from schemas.log import Shard
+from schemas.errors import DamagedIndexError
+from schemas.log import Blob, Shard
 from schemas.settings import Settings
 from schemas.tables import HITS
 
@@ -46,19 +46,28 @@ def shard_faces(objects: Objects, shard: Shard, cache: Path) -> pa.Table:
         return pa.ipc.open_file(pa.memory_map(str(local_blob(objects, shard.rows, cache)))).read_all()
 
 
-def live_counts(view: View, shards: Sequence[Shard], run: MapFunction) -> list[int]:
-    return list(run(partial(_count_live, view), shards)) if len(view.dead) else [shard.faces for shard in shards]
+def verify(objects: Objects, blobs: Iterable[Blob], cache: Path) -> None:
+    """Raises DamagedIndexError unless every byte of these index files is as it was written."""
+    for blob in blobs:
+        verified_blob(objects, blob, cache)
 
 
-def _count_live(view: View, shard: Shard) -> int:
-    return int(live_rows(shard_faces(view.objects, shard, Settings.load().cache), view.dead).sum())
+def live_counts(objects: Objects, dead: Ints, shards: Sequence[Shard], run: MapFunction) -> list[int]:
+    return list(run(partial(_count_live, objects, dead), shards)) if len(dead) else [shard.faces for shard in shards]
+
+
+def _count_live(objects: Objects, dead: Ints, shard: Shard) -> int:
+    """Damage here could pass a dead row for a live one, and a purge would then leave it."""
+    cache = Settings.load().cache
+    verify(objects, [shard.rows], cache)
+    return int(live_rows(shard_faces(objects, shard, cache), dead).sum())
 
 
 class OpenShard:
     """A shard with its codes in memory, and its other files mapped. It is safe to search from several threads."""
 
     def __init__(self, objects: Objects, shard: Shard, dimension: int, cache: Path) -> None:
-        self.size = shard.faces
+        self.size, self._objects = shard.faces, objects
         self._half = half_codec(dimension)
         with local_blob(objects, shard.vectors, cache).open("rb") as file:
             self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -78,6 +87,8 @@ class OpenShard:
 
     def vectors(self, rows: Ints) -> Floats:
         vectors: Floats = self._half.decode(self._records["vector"][rows])
+        if not vectors[vectors[:, 0] == 0].any(axis=1).all():  # zeroed blocks are the usual damage, and cheap to see
+            raise _damaged(self._objects)
         return vectors
 
     def blocks(self, rows: Ints) -> Iterator[tuple[Floats, Ints]]:
@@ -149,7 +160,11 @@ def _reading(objects: Objects) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, pa.ArrowInvalid):
-        raise GalleryError(f"An index file of {objects.uri} is damaged. Run `facedex reindex --full`.") from None
+        raise _damaged(objects) from None
+
+
+def _damaged(objects: Objects) -> DamagedIndexError:
+    return DamagedIndexError(f"An index file of {objects.uri} is damaged. Run `facedex reindex --full`.")
 
 
 def record_type(dimension: int) -> np.dtype[np.void]:

@@ -102,5 +102,5 @@ def _write_codes(codes: Any, path: Path) -> float:
     """Returns the lists' imbalance."""
     fast_scan = faiss.IndexIVFPQFastScan(codes)
     fast_scan.quantizer.reset()  # the centroids are stored once, in the training
-    faiss.write_index(fast_scan, str(path))
+    path.write_bytes(faiss.serialize_index(fast_scan).data)  # FAISS's own writer would hide a full disk's error
     return imbalance(np.array([codes.get_list_size(number) for number in range(codes.nlist)]))

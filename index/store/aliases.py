@@ -5,6 +5,7 @@ from collections.abc import Callable
 from index.store.draft import Draft
 from index.store.keys import key_of
 from index.store.view import View
+from schemas.summaries import Rule, Rules
 
 
 def renamer(view: View) -> Callable[[str | None], str | None]:
@@ -18,7 +19,13 @@ def redirect(draft: Draft, old: str, new: str | None) -> None:
     aliases = _aliases(draft.view)
     keys = [key for key, identity in {key_of(old): old, **aliases}.items() if identity == old]
     for key, rows in draft.notes("aliases", keys).items():
-        rows[:] = [{"identity": new}] if new and key != key_of(new) else []
+        label = rows[0]["label"] if rows else old
+        rows[:] = [{"identity": new, "label": label}] if new and key != key_of(new) else []
+
+
+def rules_of(view: View) -> Rules:
+    rules = [Rule(**row) for rows in view.scan("aliases", ["label", "identity"]) for row in rows.to_pylist()]
+    return Rules(rules=sorted(rules, key=lambda rule: (rule.identity, rule.label or "")))
 
 
 def _aliases(view: View) -> dict[int, str]:

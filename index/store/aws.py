@@ -2,7 +2,8 @@
 
 import os
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from functools import lru_cache
@@ -11,13 +12,29 @@ from typing import Any
 import boto3
 import botocore.session
 import botocore.utils
+import urllib3
 from boto3.exceptions import Boto3Error
 from botocore import exceptions as boto
 from botocore.config import Config
 
-from schemas.errors import ArchivedError, CredentialsError, DeniedError, FacedexError, MissingObjectError, StorageError
+from schemas.errors import (
+    ArchivedError,
+    CredentialsError,
+    DeniedError,
+    FacedexError,
+    MissingBucketError,
+    MissingObjectError,
+    StorageError,
+)
 
 _SMALL_BODY = 2 << 20  # bytes
+_BODY_ATTEMPTS = 5
+_BROKEN_BODY = (
+    boto.HTTPClientError,
+    boto.IncompleteReadError,
+    boto.FlexibleChecksumError,
+    urllib3.exceptions.HTTPError,
+)
 _CREDENTIAL_CODES = {
     "AuthorizationHeaderMalformed",
     "ExpiredToken",
@@ -37,6 +54,7 @@ _CREDENTIAL_ERRORS = (
 )
 _ERRORS_BY_CODE: dict[str, type[StorageError]] = {
     "NoSuchKey": MissingObjectError,
+    "NoSuchBucket": MissingBucketError,
     "404": MissingObjectError,
     "AccessDenied": DeniedError,
     "403": DeniedError,
@@ -54,13 +72,26 @@ def aws_errors(attempt: str) -> Iterator[None]:
         raise _translated(error, attempt) from None
 
 
-def aws_client(service: str) -> Any:
+def aws_client(service: str, region: str | None = None) -> Any:
+    """botocore reads AWS_DEFAULT_REGION and the profile, but not AWS_REGION, which AWS's own hosts set."""
+    environment = tuple((name, os.environ[name]) for name in os.environ if name.startswith("AWS_"))
     with _making_client:
-        return _client_for(service, tuple((name, os.environ[name]) for name in os.environ if name.startswith("AWS_")))
+        return _client_for(service, region or os.environ.get("AWS_REGION") or None, environment)
+
+
+def whole_body(request: Callable[[], Any]) -> bytes:
+    """The body of a reply. botocore's own retries end when the headers arrive, so these cover the rest."""
+    for attempt in range(_BODY_ATTEMPTS - 1):
+        body = request()["Body"]
+        try:
+            return bytes(body.read())
+        except _BROKEN_BODY:
+            time.sleep(0.05 * 2**attempt)
+    return bytes(request()["Body"].read())
 
 
 @lru_cache(maxsize=2)
-def _client_for(service: str, environment: tuple[tuple[str, str], ...]) -> Any:
+def _client_for(service: str, region: str | None, environment: tuple[tuple[str, str], ...]) -> Any:
     """One client, and so one connection pool, for as long as the AWS settings stay the same."""
     config = Config(
         retries={"mode": "standard", "total_max_attempts": 5},
@@ -70,7 +101,7 @@ def _client_for(service: str, environment: tuple[tuple[str, str], ...]) -> Any:
     )
     session = botocore.session.get_session()
     session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=_timestamp)
-    client = boto3.Session(botocore_session=session).client(service, config=config)  # type: ignore[call-overload]
+    client = boto3.Session(botocore_session=session).client(service, region, config=config)  # type: ignore[call-overload]
     client.meta.events.register("before-send.s3.PutObject", _send_at_once)
     return client
 

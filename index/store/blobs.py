@@ -2,14 +2,23 @@
 
 import hashlib
 import shutil
+import threading
 from collections.abc import Iterable
 from pathlib import Path
 
+from cachetools import TTLCache
+
+from index.store.folder import file_errors
 from index.store.keys import content_hash
 from index.store.leases import read_leases
 from index.store.objects import Objects
-from schemas.errors import GalleryError, MissingObjectError, StorageError
-from schemas.log import Blob
+from schemas.errors import DamagedIndexError, GalleryError, MissingObjectError, StorageError
+from schemas.log import Blob, TableFile
+
+_READ_BYTES = 16 << 20
+
+_verified: TTLCache[tuple[object, ...], bool] = TTLCache(maxsize=4096, ttl=86400)
+_verifying = threading.Lock()
 
 
 def store_blob(objects: Objects, name: str, path: Path) -> Blob:
@@ -29,10 +38,52 @@ def local_blob(objects: Objects, blob: Blob, cache: Path) -> Path:
     if path is None:
         path = _cached(objects, cache) / blob.sha256
         if not _has_size(path, blob):
-            _fetch(objects, blob, path)
+            with file_errors(f"write {path}"):
+                _fetch(objects, blob, path)
     if not _has_size(path, blob):
         raise _damaged(objects, blob)
     return path
+
+
+def verified_blob(objects: Objects, blob: Blob, cache: Path) -> Path:
+    """Like `local_blob`, and with every byte checked. A file is hashed again only once it changes, or after a day."""
+    path = local_blob(objects, blob, cache)
+    with file_errors(f"read {path}"):
+        found = path.stat()
+        state = path, blob.sha256, found.st_ino, found.st_mtime_ns, found.st_ctime_ns
+        with _verifying:
+            if state in _verified:
+                return path
+        if _digest(path) == blob.sha256:
+            with _verifying:
+                _verified[state] = True
+            return path
+        if objects.local_path(blob.name):
+            raise _damaged(objects, blob)
+        path.unlink()  # only this machine's copy is known to be damaged
+    return local_blob(objects, blob, cache)
+
+
+def fault_in(objects: Objects, blob: Blob) -> str | None:
+    """Read a stored file through, and say what is wrong with it."""
+    digest, entry = hashlib.sha256(), objects.stat(blob.name)
+    if entry is None:
+        return "is missing"
+    if entry.size != blob.size:
+        return f"has {entry.size:,} bytes and should have {blob.size:,}"
+    try:
+        with objects.open(blob.name, blob.size) as file:
+            while part := file.read(_READ_BYTES):
+                digest.update(part)
+    except MissingObjectError:
+        return "is missing"
+    return None if digest.hexdigest() == blob.sha256 else "has been altered"
+
+
+def require_whole(objects: Objects, file: TableFile) -> None:
+    """Before a table file is copied: the copy would get a digest of its own, which would hide the damage."""
+    if fault := fault_in(objects, file):
+        raise GalleryError(f"{objects.uri}/{file.name} {fault}. Restore it from a backup.")
 
 
 def prune_cache(objects: Objects, wanted: Iterable[Blob], cache: Path) -> None:
@@ -95,7 +146,7 @@ def _digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _damaged(objects: Objects, blob: Blob) -> GalleryError:
-    return GalleryError(
+def _damaged(objects: Objects, blob: Blob) -> DamagedIndexError:
+    return DamagedIndexError(
         f"The index file {objects.uri}/{blob.name} is missing or damaged. Run `facedex reindex --full`."
     )

@@ -4,13 +4,14 @@ import io
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
 from botocore import exceptions as boto
 
-from index.store.aws import aws_client, aws_errors
+from index.store.aws import aws_client, aws_errors, whole_body
 from index.store.bucket_listing import list_objects
 from index.store.objects import Entry
 from schemas.errors import GalleryError, MissingObjectError, UsageError
@@ -37,7 +38,7 @@ class Bucket:
 
     def get(self, key: str) -> bytes:
         with self._request(key, "read") as full_key:
-            return self._client.get_object(Bucket=self.name, Key=full_key)["Body"].read()
+            return whole_body(partial(self._client.get_object, Bucket=self.name, Key=full_key))
 
     def stat(self, key: str) -> Entry | None:
         with suppress(MissingObjectError), self._request(key, "read") as full_key:
@@ -52,7 +53,7 @@ class Bucket:
         def fetch(start: int, stop: int) -> bytes:
             with self._request(key, "read") as full_key:
                 span = f"bytes={start}-{stop - 1}"
-                return self._client.get_object(Bucket=self.name, Key=full_key, Range=span)["Body"].read()
+                return whole_body(partial(self._client.get_object, Bucket=self.name, Key=full_key, Range=span))
 
         return pa.PythonFile(_RangeReader(fetch, size), mode="r")
 
@@ -89,6 +90,12 @@ class Bucket:
             for item in list_objects(self._client, self.name, full_prefix):
                 if not item["Key"].endswith("/"):  # consoles show these as folders
                     yield Entry(item["Key"][len(self.prefix) :], item["Size"], item["ETag"].strip('"'))
+
+    def keys_after(self, key: str) -> list[str]:
+        with self._request(key.rpartition("/")[0] + "/", "list") as folder:
+            paginator = self._client.get_paginator("list_objects_v2")
+            pages = paginator.paginate(Bucket=self.name, Prefix=folder, StartAfter=self.prefix + key)
+            return [item["Key"][len(self.prefix) :] for page in pages for item in page.get("Contents", [])]
 
     def drop_history(self, prefix: str, in_use: Callable[[], tuple[str, ...]]) -> None:
         with self._request(prefix, "purge") as full_prefix:

@@ -1,4 +1,8 @@
-"""Listing a large S3 prefix as several ranges of keys at once."""
+"""Listing a large S3 prefix as several of its folders at once.
+
+Servers disagree on the order of keys: AWS gives byte order, and SeaweedFS goes folder by folder. So nothing here
+compares keys. Every prefix is a whole folder, since SeaweedFS 4.18 skips keys between the pages of any other.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -7,46 +11,47 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
-    from mypy_boto3_s3.type_defs import ObjectTypeDef
+    from mypy_boto3_s3.type_defs import ListObjectsV2OutputTypeDef, ObjectTypeDef
 
-_RANGES = 8
-_FOLDER_PAGES = 4  # read to choose the ranges
+_PARALLEL = 8
+_MOST_FOLDERS = 256  # each costs a request, so more are quicker to page through as one
 
 
 def list_objects(client: "S3Client", bucket: str, prefix: str) -> Iterator["ObjectTypeDef"]:
-    def page(after: str, until: str | None) -> tuple[list["ObjectTypeDef"], str | None]:
-        """Some of the keys in (after, until], and where to go on."""
-        reply = client.list_objects_v2(Bucket=bucket, Prefix=prefix, StartAfter=after)
-        items = reply.get("Contents", [])
-        while reply.get("IsTruncated") and not items:  # a run of delete markers can fill a page
-            reply = client.list_objects_v2(
-                Bucket=bucket, Prefix=prefix, ContinuationToken=reply["NextContinuationToken"]
-            )
-            items = reply.get("Contents", [])
-        within = [item for item in items if until is None or item["Key"] <= until]
-        return within, items[-1]["Key"] if reply.get("IsTruncated") and len(within) == len(items) else None
+    first = client.list_objects_v2(Bucket=bucket, Prefix=prefix)
+    yield from first.get("Contents", [])
+    if first.get("IsTruncated"):
+        given = {item["Key"] for item in first.get("Contents", [])}
+        yield from (item for item in _by_folders(client, bucket, prefix) if item["Key"] not in given)
 
-    items, after = page("", None)
-    yield from items
-    if after is None:
+
+def _by_folders(client: "S3Client", bucket: str, prefix: str) -> Iterator["ObjectTypeDef"]:
+    level = client.list_objects_v2(Bucket=bucket, Prefix=prefix, Delimiter="/")
+    folders = list({each["Prefix"] for each in level.get("CommonPrefixes", [])})
+    if level.get("IsTruncated") or len(folders) > _MOST_FOLDERS:
+        yield from _side_by_side(client, bucket, [prefix])
         return
-    folders = [folder for folder in _folders(client, bucket, prefix) if folder > after]
-    cuts = folders[:: max(1, -(-len(folders) // _RANGES))]
-    with ThreadPoolExecutor(_RANGES + 1) as threads:
-        ranges = zip([after, *cuts], [*cuts, None], strict=True)
-        running = {threads.submit(page, start, until): until for start, until in ranges}
+    yield from level.get("Contents", [])
+    if len(folders) == 1:
+        yield from _by_folders(client, bucket, folders[0])
+    else:
+        yield from _side_by_side(client, bucket, sorted(folders))
+
+
+def _side_by_side(client: "S3Client", bucket: str, prefixes: list[str]) -> Iterator["ObjectTypeDef"]:
+    def page(prefix: str, token: str | None = None) -> "ListObjectsV2OutputTypeDef":
+        if token:
+            return client.list_objects_v2(Bucket=bucket, Prefix=prefix, ContinuationToken=token)
+        return client.list_objects_v2(Bucket=bucket, Prefix=prefix)
+
+    waiting = iter(prefixes)
+    with ThreadPoolExecutor(_PARALLEL) as threads:
+        running = {threads.submit(page, prefix): prefix for prefix in itertools.islice(waiting, _PARALLEL)}
         while running:
             for future in wait(running, return_when=FIRST_COMPLETED).done:
-                (items, after), until = future.result(), running.pop(future)
-                if after is not None:
-                    running[threads.submit(page, after, until)] = until
-                yield from items
-
-
-def _folders(client: "S3Client", bucket: str, prefix: str) -> list[str]:
-    """The first level at which the prefix branches, in order."""
-    pages = client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix, Delimiter="/")
-    found = [
-        each["Prefix"] for page in itertools.islice(pages, _FOLDER_PAGES) for each in page.get("CommonPrefixes", [])
-    ]
-    return _folders(client, bucket, found[0]) if len(found) == 1 else sorted(found)
+                reply, prefix = future.result(), running.pop(future)
+                if reply.get("IsTruncated"):
+                    running[threads.submit(page, prefix, reply["NextContinuationToken"])] = prefix
+                elif (following := next(waiting, None)) is not None:
+                    running[threads.submit(page, following)] = following
+                yield from reply.get("Contents", [])

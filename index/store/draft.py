@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime
 
 import numpy as np
 import pyarrow as pa
@@ -97,6 +98,7 @@ class Draft:
     def edit(self) -> Edit:
         self.with_copies([row for table, row in self._stored.values() if table == "faces"])
         copies.settle(face for record in self._all() if not record.deleted for face in record.faces)
+        self._stamp_new_labels()
         added: dict[TableName, list[Row]] = defaultdict(list)
         unchanged: set[int] = set()
         for record in self._all():
@@ -119,6 +121,15 @@ class Draft:
             if serial not in unchanged:
                 removed[table].append(row)
         return Edit(_tables(added), _tables(removed), np.fromiter(self._contents, np.int64), self.erases)
+
+    def _stamp_new_labels(self) -> None:
+        """Retention counts labelling a face as seeing the person."""
+        now = datetime.now(UTC)
+        for record in self._all():
+            for face in record.faces:
+                _, stored = self._stored.get(face.get("serial", -1), (None, face))
+                if face["identity"] not in (None, stored["identity"]):
+                    face["labelled"] = now
 
     def _all(self) -> Iterator[PhotoRecord]:
         return (record for records in self._records.values() for record in records)

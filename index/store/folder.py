@@ -1,5 +1,6 @@
 """Objects as the files of a folder."""
 
+import errno
 import os
 import shutil
 import uuid
@@ -11,7 +12,7 @@ from stat import S_ISREG
 import pyarrow as pa
 
 from index.store.objects import Entry
-from schemas.errors import DeniedError, MissingObjectError, StorageError
+from schemas.errors import DeniedError, DiskFullError, MissingObjectError, StorageError
 
 
 class Folder:
@@ -78,6 +79,12 @@ class Folder:
                 except FileNotFoundError:
                     continue  # deleted or renamed since the folder was read
 
+    def keys_after(self, key: str) -> list[str]:
+        folder, _, last = key.rpartition("/")
+        with suppress(MissingObjectError), self._path(folder, "list") as path:
+            return [f"{folder}/{name}" for name in os.listdir(path) if name > last]
+        return []
+
     def drop_history(self, prefix: str, in_use: Callable[[], tuple[str, ...]]) -> None:
         """A folder keeps none."""
 
@@ -101,13 +108,24 @@ class Folder:
     def _path(self, key: str, action: str) -> Iterator[Path]:
         """The key's path, with the system's errors turned into ours."""
         path = self.root / key
-        try:
+        with file_errors(f"{action} {path}"):
             yield path
-        except OSError as error:
-            message = f"Cannot {action} {path}: {os.strerror(error.errno) if error.errno else error}."
-            if isinstance(error, FileNotFoundError | NotADirectoryError):
-                raise MissingObjectError(message) from None
-            raise (DeniedError if isinstance(error, PermissionError) else StorageError)(message) from None
+
+
+@contextmanager
+def file_errors(attempt: str) -> Iterator[None]:
+    """Turn the system's errors into ours."""
+    try:
+        yield
+    except OSError as error:
+        message = f"Cannot {attempt}: {os.strerror(error.errno) if error.errno else error}."
+        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+            raise MissingObjectError(message) from None
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise DiskFullError(
+                f"{message}\nFree some room; `facedex cleanup --grace 0s` deletes unused files."
+            ) from None
+        raise (DeniedError if isinstance(error, PermissionError) else StorageError)(message) from None
 
 
 def entry_of(key: str, stat: os.stat_result) -> Entry:

@@ -59,10 +59,15 @@ def read_leases(objects: Objects) -> dict[str, Lease]:
 
 def is_abandoned(lease: Lease) -> bool:
     """A wrong yes costs a job its run and the gallery nothing, since the job is revoked before its files go."""
+    return lease.expires < time.time() or has_died(lease)
+
+
+def has_died(lease: Lease) -> bool:
+    """Whether the holder's process was on this machine, and is gone."""
     import psutil
 
     machine, _, process = lease.process.rpartition(" ")
-    return lease.expires < time.time() or (machine == _machine() and not psutil.pid_exists(int(process)))
+    return machine == _machine() and not psutil.pid_exists(int(process))
 
 
 def _machine() -> str:

@@ -1,6 +1,7 @@
 """The commit log: numbered objects that are created once and never rewritten."""
 
 import json
+import re
 import time
 import uuid
 from collections.abc import Iterator
@@ -25,12 +26,17 @@ class Log:
     def latest(self) -> Snapshot | None:
         """The newest snapshot, or None where there is no gallery."""
         snapshot = self._read(_CHECKPOINT, Snapshot)
-        if snapshot is None:
-            first = self._read(_key(1), Commit)
-            if first is None or first.change.recipe is None:
+        start = snapshot.version if snapshot else 0
+        # Listed before any commit is read. Each was written after all earlier ones, so those must all be there too.
+        listed = self._versions_after(max(0, start - _CHECKPOINT_EVERY))
+        for version in range(max(1, start - _CHECKPOINT_EVERY + 1), start + 1):
+            if version not in listed:
+                self.commit(version)
+        for version in range(start + 1, max(listed, default=0) + 1):
+            commit = self.commit(version)
+            if snapshot is None and commit.change.recipe is None:
                 return None
-            snapshot = Snapshot(recipe=first.change.recipe).after(first.change, first.format)
-        for commit in self.since(snapshot.version):
+            snapshot = snapshot or Snapshot.model_validate({"recipe": commit.change.recipe})
             snapshot = snapshot.after(commit.change, commit.format)
         return snapshot
 
@@ -68,16 +74,24 @@ class Log:
 
     def append(self, snapshot: Snapshot, change: Change, job: str) -> Snapshot | None:
         """Commit on top of `snapshot`. None means that another commit took the number."""
+        if self._versions_after(snapshot.version):
+            self.commit(snapshot.version + 1)  # raises if that one is lost, since this commit would hide the gap
+            return None
         before, snapshot = snapshot, snapshot.after(change)
         retired = {blob.name for blob in before.blobs} - {blob.name for blob in snapshot.blobs}
         commit = Commit(id=uuid.uuid4().hex, job=job, time=time.time(), change=change, retired=tuple(sorted(retired)))
         if not self._lands(_key(snapshot.version), commit):
             return None
-        if snapshot.version % _CHECKPOINT_EVERY == 0:
+        # After an erasure, it also shows up the loss of the newest commit, which would bring the faces back.
+        if snapshot.version % _CHECKPOINT_EVERY == 0 or change.erases:
             # A checkpoint is only a short cut: if it is lost, or overwritten by an older one, readers replay more.
             with suppress(StorageError):
                 self.objects.put(_CHECKPOINT, snapshot.model_dump_json().encode())
         return snapshot
+
+    def _versions_after(self, version: int) -> set[int]:
+        found = (re.fullmatch(r"log/(\d{12})\.json", key) for key in self.objects.keys_after(_key(version)))
+        return {int(match[1]) for match in found if match}
 
     def _lands(self, key: str, commit: Commit) -> bool:
         """After a refusal or a lost reply, only the stored commit's id says who won."""

@@ -49,6 +49,9 @@ class Objects(Protocol):
     def entries(self, prefix: str = "") -> Iterator[Entry]:
         """Everything under a prefix that is empty or ends in `/`, in no stated order."""
 
+    def keys_after(self, key: str) -> list[str]:
+        """The keys in the folder of `key` that sort after it, in no stated order. That folder must hold no others."""
+
     def drop_history(self, prefix: str, in_use: Callable[[], tuple[str, ...]]) -> None:
         """Remove the store's own old versions, and its unfinished uploads outside the prefixes that are in use."""
 

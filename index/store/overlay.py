@@ -57,6 +57,9 @@ class Overlay:
         yield from [entry for entry in list(self._unchanged.values()) if entry.key.startswith(prefix)]
         yield from self._over.entries(prefix)
 
+    def keys_after(self, key: str) -> list[str]:
+        return [entry.key for entry in self.entries(key.rpartition("/")[0] + "/") if entry.key > key]
+
     def drop_history(self, prefix: str, in_use: Callable[[], tuple[str, ...]]) -> None:
         """An overlay keeps none."""
 

@@ -4,7 +4,7 @@ import itertools
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -41,6 +41,7 @@ _KNOWN = pa.schema(
     map(PHOTOS.field, ("photo", "version", "label", "failure", "levels", "min_face", "status", "reader"))
 )
 _ERASED = pa.schema(map(MARKERS.field, ("key", "version")))
+_PATHS = pa.schema([("path", pa.string())])
 _ROWS_AT_ONCE = 10_000
 _FIRST_ROUND_SECONDS = 2
 
@@ -81,6 +82,13 @@ class Round(NamedTuple):
     last: bool
 
 
+class Missing(NamedTuple):
+    photos: Callable[[], Iterator[str]]
+    size: int  # their number
+    unlisted: int  # more that lie under folders that could not be listed, and so may still be there
+    known: int  # all the ingested photos of the source, or of those that were looked up
+
+
 class Pending:
     """The photos of a source that are new, changed, relabelled or due another try. A context manager.
 
@@ -91,6 +99,7 @@ class Pending:
         self._view, self._source, self._labels, self._only = view, source, labels, only
         self.skipped: Counter[str] = Counter()
         self.seen = 0
+        self._unlisted: list[str] = []
         self._parts = 0  # of the listing, that are in the database
         self._closed = False
 
@@ -139,11 +148,19 @@ class Pending:
                 yield Round(itertools.starmap(PendingPhoto, self._rows("FROM pending")), count, last)
         self._listing.result()
 
-    def missing(self) -> tuple[Iterator[str], int, int]:
-        """After the rounds: the ingested photos that the listing lacks, their number, and that of all."""
+    def missing(self) -> Missing:
+        """After the rounds: the ingested photos that the listing lacks."""
+        self._load("unlisted", _PATHS, [pa.table([self._unlisted], schema=_PATHS)])
         lacking = f"{_INGESTED} AND photo NOT IN (SELECT photo FROM listed)"
-        counts = [self._db.execute(f"SELECT count(*) {rows}").fetchall()[0][0] for rows in (lacking, _INGESTED)]
-        return (photo for (photo,) in self._rows(f"SELECT photo {lacking}")), counts[0], counts[1]
+        sure = f"{lacking} AND NOT EXISTS (FROM unlisted WHERE starts_with(photo || '/', path || '/'))"
+        gone, not_listed, known = (
+            self._db.execute(f"SELECT count(*) {rows}").fetchall()[0][0] for rows in (sure, lacking, _INGESTED)
+        )
+
+        def photos() -> Iterator[str]:
+            return (photo for (photo,) in self._rows(f"SELECT photo {sure}"))
+
+        return Missing(photos, gone, not_listed - gone, known)
 
     def _rows(self, query: str) -> Iterator[tuple]:  # type: ignore[type-arg]
         self._db.execute(query)
@@ -157,7 +174,7 @@ class Pending:
 
     def _list(self, db: duckdb.DuckDBPyConnection) -> None:
         source, renamed, marked = self._source, renamer(self._view), bool(self._view.snapshot.table("markers"))
-        entries = source.photos(self.skipped) if self._only is None else source.look_up(self._only)
+        entries = source.photos(self.skipped, self._unlisted) if self._only is None else source.look_up(self._only)
         for part in in_parts(itertools.takewhile(lambda _: not self._closed, entries), _ROWS_AT_ONCE):
             rows = []
             for entry in part:

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from pydantic import ValidationError
 
+from index.store.blobs import fault_in
 from index.store.objects import Objects
 from index.store.segments import file_name
 from schemas.errors import MissingObjectError
@@ -27,13 +28,13 @@ def once(
     `inputs` starts with BUILDS or MIGRATION, and goes on to name all that the result depends on.
     """
     key = f"{inputs.partition('-')[0]}-{hashlib.sha256(inputs.encode()).hexdigest()[:32]}.json"
-    try:
+    with suppress(MissingObjectError, ValidationError):
         earlier = kind.model_validate_json(objects.get(key))
         # The other job's files may be swept at any moment, so this job takes copies under its own lease.
         copies = {field: _adopted(objects, job, blob) for field, blob in earlier if isinstance(blob, Blob)}
-        return earlier.model_copy(update=copies), True
-    except (MissingObjectError, ValidationError):
-        result = make()
+        if not any(fault_in(objects, blob) for blob in copies.values()):
+            return earlier.model_copy(update=copies), True
+    result = make()
     if result:
         objects.put(key, result.model_dump_json().encode())
     return result, False

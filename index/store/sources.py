@@ -1,16 +1,19 @@
 """Where photos come from: a folder or an S3 prefix."""
 
+import errno
 import itertools
 import logging
 import mimetypes
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
 
 from index.store.folder import Folder, entry_of
 from index.store.objects import Entry, open_objects
-from schemas.errors import CredentialsError, DeniedError, InputError, StorageError
+from schemas.errors import CredentialsError, DeniedError, FacedexError, InputError, MissingBucketError, StorageError
 
 _SYSTEM_FOLDERS = {"@eadir", "#recycle", "#snapshot", "$recycle.bin", "__macosx", "system volume information"}
 
@@ -38,7 +41,9 @@ logger = logging.getLogger(__name__)
 
 
 class Source:
-    def __init__(self, uri: str, gallery: str | None = None) -> None:
+    def __init__(self, uri: str, gallery: str | None = None, may_be_gone: bool = False) -> None:
+        """With `may_be_gone`, a folder or bucket that no longer exists counts as empty."""
+        self.may_be_gone = may_be_gone
         self.objects = open_objects(uri)
         self.prefix = self.objects.uri.rstrip("/") + "/"
         self._gallery = (open_objects(gallery).uri + "/",) if gallery else ()
@@ -57,6 +62,8 @@ class Source:
 
     def check(self, may_be_empty: bool = False) -> None:
         """Fail early if there is nothing to list."""
+        if self.may_be_gone and may_be_empty:
+            return
         if isinstance(self.objects, Folder):
             if not self.objects.root.is_dir():
                 problem = "is a file" if self.objects.root.exists() else "does not exist"
@@ -78,14 +85,26 @@ class Source:
         if denial:
             raise CredentialsError(f"{denial}\nNo photo that was tried can be read. Check the permissions.")
 
-    def photos(self, skipped: Counter[str]) -> Iterator[Entry]:
-        """List the files that may be photos, and count the others by reason."""
-        objects = self.objects
-        for entry in _walk(objects.uri, "", (), skipped) if isinstance(objects, Folder) else objects.entries():
+    def photos(self, skipped: Counter[str], unlisted: list[str] | None = None) -> Iterator[Entry]:
+        """List the files that may be photos, and count the others by reason.
+
+        `unlisted` receives the paths that could not be looked into. Whatever lies under those is unknown, not gone.
+        """
+        for entry in self._entries(skipped, [] if unlisted is None else unlisted):
             if reason := self._reason_to_skip(entry.key):
                 skipped[reason] += 1
             else:
                 yield entry
+
+    def is_empty(self) -> bool:
+        return next(self.photos(Counter()), None) is None
+
+    def _entries(self, skipped: Counter[str], unlisted: list[str]) -> Iterator[Entry]:
+        if self.is_remote:
+            with suppress(*([MissingBucketError] if self.may_be_gone else [])):
+                yield from self.objects.entries()
+        elif os.path.exists(self.objects.uri) or not self.may_be_gone:
+            yield from _Walk(self.prefix, skipped, unlisted).of(self.objects.uri, "", ())
 
     def may_hold(self, photo: str) -> bool:
         """Whether a listing would take this path or URI for a photo, if it existed."""
@@ -132,6 +151,17 @@ class Source:
         return _SKIPPED.get(os.path.splitext(key)[1].lower())
 
 
+def has_moved(old: str, new: str) -> bool:
+    """Of two paths or URIs of the same bytes: whether the first is surely gone, or is now only a link to the second."""
+    if not old.startswith("s3://") and os.path.realpath(old) == new:
+        return True
+    folder, _, name = old.rpartition("/")
+    try:
+        return open_objects(folder or "/").stat(name) is None
+    except FacedexError:
+        return False
+
+
 def spellings(typed: str) -> tuple[str, ...]:
     """How a gallery may hold a path, or the start of one: an import keeps it as it is, and an ingest resolves it."""
     if not typed or "://" in typed:
@@ -145,27 +175,47 @@ def _is_hidden(name: str) -> bool:
     return name.startswith(".") or name.lower() in _SYSTEM_FOLDERS
 
 
-def _walk(real: str, prefix: str, ancestors: tuple[str, ...], skipped: Counter[str]) -> Iterator[Entry]:
-    """Follow links, except those that lead back to a folder above. `real` is the folder's path without links."""
-    if real in ancestors:
-        return
-    try:
-        with os.scandir(real) as items:
-            for item in items:
-                if item.is_file():
-                    try:
-                        yield entry_of(prefix + item.name, item.stat())
-                    except FileNotFoundError:
-                        continue  # deleted since the folder was read
-                elif not item.is_dir():
-                    skipped["other_file"] += 1  # a broken link, a pipe or a device
-                elif _is_hidden(item.name):
-                    skipped["hidden"] += 1
-                else:
-                    folder = os.path.realpath(item) if item.is_symlink() else item.path
-                    yield from _walk(folder, f"{prefix}{item.name}/", (*ancestors, real), skipped)
-    except OSError as error:
-        if not prefix:
-            raise InputError(f"Cannot list {real}: {error.strerror}.") from None
-        logger.warning("Cannot list %s: %s.", real, error.strerror)
-        skipped["unreadable_folder"] += 1
+@dataclass(frozen=True)
+class _Walk:
+    """Follows links, except those that lead back to a folder above."""
+
+    top: str
+    skipped: Counter[str]
+    unlisted: list[str]
+
+    def of(self, real: str, prefix: str, ancestors: tuple[str, ...]) -> Iterator[Entry]:
+        """`real` is the folder's path without links, and `prefix` its path within the source."""
+        if real in ancestors:
+            return
+        try:
+            with os.scandir(real) as items:
+                for item in items:
+                    yield from self._item(item, prefix + item.name, (*ancestors, real))
+        except OSError as error:
+            if not prefix:
+                raise InputError(f"Cannot list {real}: {error.strerror}.") from None
+            self._note(prefix.removesuffix("/"), error)
+
+    def _item(self, item: os.DirEntry[str], key: str, ancestors: tuple[str, ...]) -> Iterable[Entry]:
+        try:
+            if item.is_file():
+                return [entry_of(key, item.stat())]
+            if not item.is_dir():
+                self.skipped["other_file"] += 1  # a broken link, a pipe or a device
+            elif _is_hidden(item.name):
+                self.skipped["hidden"] += 1
+            else:
+                return self.of(os.path.realpath(item) if item.is_symlink() else item.path, f"{key}/", ancestors)
+        except FileNotFoundError:
+            pass  # deleted since the folder was read
+        except OSError as error:
+            if error.errno == errno.ELOOP:
+                self.skipped["other_file"] += 1  # a link to itself
+            else:
+                self._note(key, error)
+        return ()
+
+    def _note(self, key: str, error: OSError) -> None:
+        logger.warning("Cannot list %s: %s.", self.top + key, error.strerror)
+        self.skipped["unreadable_folder"] += 1
+        self.unlisted.append((self.top + key).encode(errors="backslashreplace").decode())

@@ -1,8 +1,10 @@
 """Reading the live rows of one snapshot."""
 
 import itertools
+import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from typing import NamedTuple, Self
 
@@ -11,12 +13,12 @@ import pyarrow as pa
 
 from index.parallel import in_parts
 from index.store.keys import among, distinct, keys_of
-from index.store.leases import lease_key
+from index.store.leases import HeldLease, lease_key
 from index.store.log import Log
 from index.store.objects import Objects, open_objects
 from index.store.parquet import ints, kept, live_rows, nulls, read_file, serials_in
 from schemas.arrays import Ints
-from schemas.errors import ClusterError, MissingObjectError
+from schemas.errors import ClusterError, MissingObjectError, StorageError
 from schemas.log import Snapshot, TableFile, TableName
 from schemas.tables import FACES, SCHEMAS
 
@@ -43,6 +45,18 @@ class View:
     def open(cls, gallery: str) -> Self:
         objects = open_objects(gallery)
         return cls(objects, Log(objects).require())
+
+    @classmethod
+    @contextmanager
+    def held(cls, objects: Objects) -> Iterator[Self]:
+        """The newest snapshot, under a lease that keeps cleanup from deleting its files during a long read."""
+        version = Log(objects).require().version
+        lease = HeldLease(objects, uuid.uuid4().hex, lambda: version)
+        with ExitStack() as stack:
+            with suppress(StorageError):  # on a read-only or full disk, only the grace time protects the files
+                lease.take()
+                stack.callback(lease.release)
+            yield cls(objects, Log(objects).require())
 
     def __reduce__(self) -> tuple[type["View"], tuple[Objects, Snapshot]]:
         return View, (self.objects, self.snapshot)

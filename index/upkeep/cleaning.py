@@ -1,41 +1,76 @@
 """One cleanup, step by step."""
 
 import tempfile
+from functools import partial
 from pathlib import Path
 
-from index.parallel import MapFunction, in_parts
+from index.parallel import MapFunction
 from index.search.build import build_release
 from index.search.calibration import recalibrate
 from index.search.plan import EXACT_BELOW
 from index.store import leases
-from index.store.audit import AuditLog, merge_audit
+from index.store.audit import merge_audit
 from index.store.job import Job
 from index.store.objects import Objects
 from index.store.overlay import Overlay
 from index.upkeep.compaction import compact
 from index.upkeep.deletion import expire_deleted
 from index.upkeep.duplicates import SamePicture
-from index.upkeep.erasure import Target, erase
 from index.upkeep.examination import examine
 from index.upkeep.purge import purge
-from index.upkeep.retention import unseen_identities
-from index.upkeep.sweep import sweep
+from index.upkeep.retention import erase_unseen
+from index.upkeep.sweep import make_room, sweep
+from schemas.errors import DiskFullError
 from schemas.readability import PoorRegions
 from schemas.settings import Settings
 from schemas.summaries import CleanupSummary
 
-_IDENTITIES_AT_ONCE = 1000
-
 
 def clean(
-    objects: Objects, run: MapFunction, same_picture: SamePicture, settings: Settings, pack: PoorRegions | None = None
+    objects: Objects,
+    run: MapFunction,
+    same_picture: SamePicture,
+    settings: Settings,
+    pack: PoorRegions | None = None,
+    confirmed: bool = False,
 ) -> CleanupSummary:
-    """`pack` has the poor regions of the gallery's pack, if the gallery lacks them."""
+    """`pack` has the poor regions of the gallery's pack, if the gallery lacks them.
+
+    `confirmed` lets retention erase a large share of the identities.
+    """
     summary = CleanupSummary()
+    steps = partial(_steps, objects, run, same_picture, settings, pack, confirmed, summary)
+    try:
+        steps()
+        return summary
+    except DiskFullError:
+        summary.files_deleted += make_room(objects, settings.grace)
+    try:
+        steps()
+        return summary
+    except DiskFullError as error:
+        deleted = summary.files_deleted + make_room(objects, settings.grace)
+        advice = "Free some room" + ", or add --grace 0s" * bool(settings.grace)
+        raise DiskFullError(
+            f"{str(error).splitlines()[0]}\n"
+            f"Cleanup deleted {deleted:,} unused file(s), which is not enough to finish. {advice}."
+        ) from None
+
+
+def _steps(
+    objects: Objects,
+    run: MapFunction,
+    same_picture: SamePicture,
+    settings: Settings,
+    pack: PoorRegions | None,
+    confirmed: bool,
+    summary: CleanupSummary,
+) -> None:
     with Job(objects) as job:
         summary.deleted_photos_expired = expire_deleted(job, settings.recovery)
         if settings.unseen_for is not None:
-            summary.identities_removed = _erase_all(job, unseen_identities(job.view, settings.unseen_for))
+            retained = erase_unseen(job, settings.unseen_for, confirmed)
+            summary.identities_removed, summary.retention_withheld = retained
         # A crowd's centre is a mean of ten faces, of which an erased one may have been part.
         last = job.head.calibration
         recalibrate(job, True, pack, force=bool(last and last.erased < job.head.erased))
@@ -47,7 +82,6 @@ def clean(
         examine(job, run, same_picture, summary)
         summary.files_merged += merge_audit(objects)
         _reclaim(job, run, settings, summary)
-    return summary
 
 
 def _reclaim(job: Job, run: MapFunction, settings: Settings, summary: CleanupSummary) -> None:
@@ -62,7 +96,7 @@ def _reclaim(job: Job, run: MapFunction, settings: Settings, summary: CleanupSum
 
 
 def rehearse(
-    objects: Objects, same_picture: SamePicture, settings: Settings, pack: PoorRegions | None
+    objects: Objects, same_picture: SamePicture, settings: Settings, pack: PoorRegions | None, confirmed: bool
 ) -> CleanupSummary:
     """The very same steps, with all that they write kept in a temporary folder."""
     with tempfile.TemporaryDirectory(prefix="facedex-") as scratch:
@@ -70,12 +104,4 @@ def rehearse(
         for holder, lease in leases.read_leases(overlay).items():
             if lease.reader and not leases.is_abandoned(lease):
                 overlay.delete(leases.lease_key(holder))  # it would have followed a real run
-        return clean(overlay, map, same_picture, settings, pack).model_copy(update={"dry_run": True})
-
-
-def _erase_all(job: Job, identities: list[str]) -> int:
-    audit = AuditLog(job.objects)
-    for part in in_parts(identities, _IDENTITIES_AT_ONCE):
-        audit.record("cleanup", "--unseen-for", (face["face_id"] for face in erase(job, Target(part)).faces))
-        audit.flush()
-    return len(identities)
+        return clean(overlay, map, same_picture, settings, pack, confirmed).model_copy(update={"dry_run": True})

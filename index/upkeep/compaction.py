@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
+from index.store.blobs import require_whole
 from index.store.job import Job
 from index.store.keys import BUCKET_SHIFT, KEY_SPACE
 from index.store.parquet import ints, kept, live_rows, read_file, write_file
@@ -37,6 +38,8 @@ def merge(job: Job, files: Sequence[TableFile]) -> bool:
 
 
 def rewritten(view: View, job: str, files: Sequence[TableFile]) -> list[TableFile]:
+    for file in files:
+        require_whole(view.objects, file)
     table = files[0].table
     parts = -(-sum(file.size for file in files) // _MERGE_BYTES)
     first = min(file.buckets[0] for file in files) << BUCKET_SHIFT

@@ -1,8 +1,9 @@
 """Erasing faces: one commit takes them out of every answer and marks them; cleanup then purges their bytes."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import datetime
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from index.store.segments import Edit
 from index.store.text import accent_forms
 from index.store.view import View
 from schemas.arrays import Floats
+from schemas.errors import UnconfirmedError
 from schemas.tables import WITHHELD
 
 
@@ -24,6 +26,10 @@ class Target:
     identities: Sequence[str] = ()
     photos: Sequence[str] = ()
     faces: Sequence[str] = ()
+    # Copies of the faces go too. Where one belongs to another identity, that needs to be confirmed or expendable.
+    confirmed: bool = False
+    expendable: Collection[str] = ()
+    unseen_since: datetime | None = None  # spares the identities that were enrolled or labelled after this
 
 
 @dataclass
@@ -50,6 +56,10 @@ def erase(job: Job, target: Target) -> Erased:
 
 def _plan(view: View, target: Target, before: Erased) -> tuple[Edit, Erased]:
     draft = Draft(view)
+    if since := target.unseen_since:
+        faces = view.of_identities(target.identities, ["enrolled", "labelled"]).to_pylist()
+        seen = {face["identity"] for face in faces if (face["labelled"] or face["enrolled"]) >= since}
+        target = replace(target, identities=[name for name in target.identities if name not in seen])
     found = draft.faces(target.faces)
     paths = {form for photo in target.photos for form in accent_forms(photo)}
     photos = [record for record in draft.records(keys_of(paths)) if record.photo in paths]
@@ -57,6 +67,8 @@ def _plan(view: View, target: Target, before: Erased) -> tuple[Edit, Erased]:
     photos += [record for record in named if not record.faces]
     found += [(record, face) for record in photos for face in record.faces]
     found += [(record, face) for record in named for face in record.faces if face["identity"] in target.identities]
+
+    asked_for = {*target.identities, *(face["identity"] for _, face in found)} - {None}
 
     doomed: dict[PhotoRecord, dict[str, Row]] = defaultdict(dict, {record: {} for record in photos})
     contents = {record.row["content"] for record in (*before.records, *photos)} - {None}
@@ -73,6 +85,9 @@ def _plan(view: View, target: Target, before: Erased) -> tuple[Edit, Erased]:
             break
 
     erased = Erased([dict(face) for faces in doomed.values() for face in faces.values()], list({*doomed, *named}))
+    if asked_for and not (target.confirmed or before.records):
+        others = [face for face in erased.faces if face["identity"] and face["identity"] not in asked_for]
+        _refuse_for([face for face in others if face["identity"] not in target.expendable])
     for record in named:
         if record.label in target.identities:
             record.relabel(WITHHELD)
@@ -84,3 +99,12 @@ def _plan(view: View, target: Target, before: Erased) -> tuple[Edit, Erased]:
         redirect(draft, name, None)
     draft.erases = True
     return draft.edit(), erased
+
+
+def _refuse_for(others: list[Row]) -> None:
+    if others:
+        first, *more = sorted({face["identity"] for face in others})
+        raise UnconfirmedError(
+            f"Nothing was erased: {len(others):,} face(s) of {first!r}{f' and {len(more):,} more' * bool(more)} are in "
+            f"copies of the same photos, such as {others[0]['photo']!r}, and would go too."
+        )

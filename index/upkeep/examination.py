@@ -20,7 +20,7 @@ from schemas.summaries import CleanupSummary
 _MOST_SERIALS = 8_000_000  # in one run; a photo and each of its faces take one
 _VALUES_AT_ONCE = 1 << 24  # of vectors
 _IDENTITIES_AT_ONCE = 200_000  # whose faces are counted
-_PAIRS_AT_ONCE = 20_000
+_PAIRS_AT_ONCE, _MOST_PAIRS = 20_000, 500_000
 _MOST_DOUBTED = 10_000
 
 
@@ -45,12 +45,22 @@ def examine(job: Job, run: MapFunction, same_picture: SamePicture, summary: Clea
     summary.misfit_faces = sorted(review.misfits, key=lambda misfit: (misfit.suggested is None, misfit.score))
     summary.same_person = sorted(review.pairs.values(), key=lambda pair: -pair.score)
     summary.all_examined = until == view.snapshot.next_serial
-    pairs = in_series(found)
-    for at in range(0, len(pairs), _PAIRS_AT_ONCE):
-        summary.duplicates_folded += job.apply(partial(fold, pairs[at : at + _PAIRS_AT_ONCE], same_picture))
+    for pairs in _in_commits(in_series(found)):
+        summary.duplicates_folded += job.apply(partial(fold, pairs, same_picture))
 
     examined = Examined(covers=until, doubted=tuple(sorted(set(review.doubted[:_MOST_DOUBTED]))))
-    job.publish(lambda head: Change(examined=examined) if head.examined == before != examined else None)
+    if examined != before:  # a cleanup that got there first has left findings of its own, and nothing is skipped
+        job.publish(lambda head: Change(examined=examined) if head.examined == before else None)
+
+
+def _in_commits(pairs: pa.Table) -> Iterator[pa.Table]:
+    """A series is not cut, unless it is huge: each commit that adds to a group reads all of that group."""
+    series, start = ints(pairs, "series"), 0
+    while start < len(pairs):
+        last = series[min(len(pairs), start + _PAIRS_AT_ONCE) - 1]
+        stop = min(int(np.searchsorted(series, last, "right")), start + _MOST_PAIRS)
+        yield pairs[start:stop]
+        start = stop
 
 
 def _new_faces(view: View, since: int, until: int, at_once: int) -> Iterator[pa.Table]:

@@ -15,6 +15,7 @@ from index.store.parquet import serials_in
 from index.store.view import View, holding
 from index.upkeep.compaction import rewritten
 from schemas.arrays import Ints
+from schemas.errors import DamagedIndexError
 from schemas.log import Change, Purge, Shard, Snapshot, TableFile
 
 # Every dead row goes after an erasure, since the person may be in older rows too. Otherwise a gallery that is
@@ -46,9 +47,8 @@ def purge(job: Job, run: MapFunction, shard_size: int | None) -> Counter[str]:
         counts["files"] += _purge_files(job, run, dead, most_dead, clean)
         job.refresh()
         shards = _unchecked_shards(job.head, clean)
-        shares = [
-            1 - live / shard.faces for shard, live in zip(shards, live_counts(job.view, shards, run), strict=True)
-        ]
+        # Against the rows that were dead at the start: on a busy gallery, newer deaths would never stop coming.
+        shares = [1 - live / shard.faces for shard, live in zip(shards, _live(job, dead, shards, run), strict=True)]
         clean.update(shard.rows.name for shard, share in zip(shards, shares, strict=True) if not share)
         if stale := sum(share > most_dead for share in shares):
             build_release(job, run, shard_size=shard_size, most_dead=most_dead)
@@ -56,6 +56,13 @@ def purge(job: Job, run: MapFunction, shard_size: int | None) -> Counter[str]:
         if most_dead or job.publish(forget_dead):
             return counts
         job.refresh()
+
+
+def _live(job: Job, dead: Ints, shards: list[Shard], run: MapFunction) -> list[int]:
+    try:
+        return live_counts(job.objects, dead, shards, run)
+    except DamagedIndexError:
+        return [0] * len(shards)  # so they are handed to a build, which meets the damage and repairs it
 
 
 def _is_due(snapshot: Snapshot) -> bool:

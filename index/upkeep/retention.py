@@ -1,29 +1,73 @@
-"""Finding the identities that have been neither enrolled nor matched for some time."""
+"""Erasing the identities that have been neither enrolled, labelled nor matched for some time."""
 
 from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
 
 import numpy as np
 
-from index.store.audit import matched_since
+from index.parallel import in_parts
+from index.store.audit import AuditLog, matched_since
+from index.store.job import Job
 from index.store.keys import among, distinct, keys_of
 from index.store.parquet import kept, nulls
 from index.store.view import View
+from index.upkeep.erasure import Target, erase
+from schemas.errors import UnconfirmedError
+
+_IDENTITIES_AT_ONCE = 1000
+_SUSPECT_SHARE, _SUSPECT_COUNT = 0.2, 5  # more than both looks like a wrong clock or a lost audit log
 
 
-def unseen_identities(view: View, unseen_for: timedelta) -> list[str]:
+class Unseen(NamedTuple):
+    identities: list[str]
+    others: int  # how many identities were seen
+    cutoff: datetime
+
+
+def erase_unseen(job: Job, unseen_for: timedelta, confirmed: bool) -> tuple[int, str | None]:
+    """How many identities were erased, and why some were not."""
+    job.refresh()
+    unseen = unseen_identities(job.view, unseen_for)
+    count = len(unseen.identities)
+    if not confirmed and count > max(_SUSPECT_COUNT, _SUSPECT_SHARE * (count + unseen.others)):
+        return 0, (
+            f"{count:,} of {count + unseen.others:,} identities have not been seen since "
+            f"{unseen.cutoff:%Y-%m-%d %H:%M} UTC. That is over a fifth, so none was erased."
+        )
+
+    audit, expendable, removed, shared = AuditLog(job.objects), frozenset(unseen.identities), 0, 0
+    waiting = list(in_parts(unseen.identities, _IDENTITIES_AT_ONCE))
+    while waiting:
+        names = waiting.pop()
+        try:
+            erased = erase(job, Target(names, confirmed=confirmed, expendable=expendable, unseen_since=unseen.cutoff))
+        except UnconfirmedError:  # halved until the identities that stand in the way are alone
+            shared += len(names) == 1
+            waiting += [names[: len(names) // 2], names[len(names) // 2 :]] if len(names) > 1 else []
+            continue
+        audit.record("cleanup", "--unseen-for", (face["face_id"] for face in erased.faces))
+        audit.flush()
+        removed += len(expendable & {face["identity"] for face in erased.faces})
+    kept_because = f"{shared:,} unseen identities were kept, since others who were seen have copies of their photos."
+    return removed, kept_because if shared else None
+
+
+def unseen_identities(view: View, unseen_for: timedelta) -> Unseen:
     """Holds a hash for each recent face id and identity, and only the names that it returns."""
     cutoff = datetime.now(UTC) - unseen_for
+    since = np.datetime64(cutoff.replace(tzinfo=None))
     matched = distinct(*map(keys_of, matched_since(view.objects, cutoff)))
     seen = []
     for table in ("faces", "deleted_faces"):
-        for rows in view.scan(table, ["identity", "face_id", "enrolled"]):
+        for rows in view.scan(table, ["identity", "face_id", "enrolled", "labelled"]):
             rows = kept(rows, ~nulls(rows, "identity"))
-            recent = rows["enrolled"].to_numpy() >= np.datetime64(cutoff.replace(tzinfo=None))
+            recent = (rows["enrolled"].to_numpy() >= since) | (rows["labelled"].to_numpy() >= since)
             recent |= among(keys_of(rows["face_id"].to_pylist()), matched)
             seen.append(keys_of(rows["identity"].filter(recent).unique().to_pylist()))
     active = distinct(*seen)
+
     unseen: set[str] = set()
     for rows in view.scan("faces", ["identity"]):
         names = rows["identity"].drop_null().unique()
         unseen.update(names.filter(~among(keys_of(names.to_pylist()), active)).to_pylist())
-    return sorted(unseen)
+    return Unseen(sorted(unseen), len(active), cutoff)

@@ -1,13 +1,15 @@
 """Deleting the files that no snapshot in use, and no running job, needs."""
 
 import time
+from collections.abc import Container
 from datetime import timedelta
 from typing import NamedTuple
 
 from index.store import audit, inbox, leases, receipts
 from index.store.job import Job
 from index.store.log import Log
-from schemas.log import Change, Lease
+from index.store.objects import Objects
+from schemas.log import Change, Lease, Snapshot
 
 _DATA = "data/"
 _READER_SECONDS = 10  # that a query worker is given to move on to the newest snapshot
@@ -38,10 +40,8 @@ def sweep(job: Job, grace: timedelta) -> Swept:
 
     def unneeded() -> tuple[list[str], int]:
         job.catch_up()
-        needed, oldest = _needed(job, horizon, time.time() - grace.total_seconds())
-        return [
-            key for key in stored if key not in needed and key not in spared and key.split("/")[1] not in running
-        ], oldest
+        needed, oldest = _needed(objects, job.head, horizon, grace)
+        return _outside(stored, needed | spared, running), oldest
 
     doomed, oldest = unneeded()
     if doomed or abandoned:
@@ -58,6 +58,27 @@ def sweep(job: Job, grace: timedelta) -> Swept:
     return Swept(len(doomed), len(unused) - len(doomed), len(abandoned))
 
 
+def make_room(objects: Objects, grace: timedelta) -> int:
+    """Delete what can go without writing a byte, and count it. A full disk takes no lease and no commit.
+
+    With no commit to revoke a silent job, only the jobs whose processes are known to be gone lose their files.
+    """
+    receipts.forget(objects, receipts.ALL)
+    start = Log(objects).require()
+    stored = [entry.key for entry in objects.entries(_DATA)]
+    running = {holder: lease for holder, lease in leases.read_leases(objects).items() if not leases.has_died(lease)}
+    horizon = min([start.version, *(lease.version for lease in running.values())])
+    doomed = _outside(stored, _needed(objects, Log(objects).require(), horizon, grace)[0], running)
+    for key in doomed:
+        objects.delete(key)
+    return len(doomed)
+
+
+def _outside(stored: list[str], needed: set[str], running: Container[str]) -> list[str]:
+    """The files that are neither needed nor in a running job's folder."""
+    return [key for key in stored if key not in needed and key.split("/")[1] not in running]
+
+
 def _leases(job: Job, wait: bool) -> dict[str, Lease]:
     deadline = time.monotonic() + wait * _READER_SECONDS
     while True:
@@ -69,10 +90,10 @@ def _leases(job: Job, wait: bool) -> dict[str, Lease]:
         time.sleep(0.1)
 
 
-def _needed(job: Job, horizon: int, cutoff: float) -> tuple[set[str], int]:
-    """The files of each snapshot since `horizon` or since the time `cutoff`, and the oldest of those snapshots."""
-    log, version = Log(job.objects), job.head.version
-    needed = {blob.name for blob in job.head.blobs}
+def _needed(objects: Objects, head: Snapshot, horizon: int, grace: timedelta) -> tuple[set[str], int]:
+    """The files of each snapshot since `horizon` or within the grace time, and the oldest of those snapshots."""
+    log, version, cutoff = Log(objects), head.version, time.time() - grace.total_seconds()
+    needed = {blob.name for blob in head.blobs}
     while version > 1 and ((commit := log.commit(version)).time > cutoff or version > horizon):
         needed.update(commit.retired)
         version -= 1

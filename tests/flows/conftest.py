@@ -1,3 +1,7 @@
+import os
+from pathlib import Path
+from unittest import mock
+
 import pytest
 
 from workers.cluster.runtime import connected
@@ -5,6 +9,6 @@ from workers.cluster.runtime import connected
 
 @pytest.fixture(scope="module")
 def local_ray():
-    """One Ray for a module's runs, which would otherwise each start their own."""
-    with connected():
+    """Its actors can import the tests, whose faulty sources they are sent."""
+    with mock.patch.dict(os.environ, PYTHONPATH=str(Path(__file__).parents[2])), connected():
         yield

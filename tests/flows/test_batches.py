@@ -42,8 +42,8 @@ class Faulty(Source):
 
 
 def faulty(fault):
-    def make(*arguments):
-        source = Faulty(*arguments)
+    def make(*arguments, **options):
+        source = Faulty(*arguments, **options)
         source.fault = fault
         return source
 
@@ -114,7 +114,7 @@ def test_a_source_that_the_worker_cannot_see_is_an_error(one_pass, photos):
 def test_a_slow_batch_hands_back_what_it_has_not_started(one_pass, gallery, monkeypatch):
     monkeypatch.setattr(photo_worker, "BATCH_SECONDS", 0)
     result = one_pass()
-    assert (result.finished, len(result.unfinished), statuses(gallery)) == (1, 2, {"ok": 1})
+    assert (len(result.finished), len(result.unfinished), statuses(gallery)) == (1, 2, {"ok": 1})
 
 
 @pytest.mark.parametrize("fault", ["crash", pytest.param("hang", marks=pytest.mark.slow)])

@@ -8,6 +8,7 @@ import uuid
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
+from tempfile import mkdtemp
 from unittest import mock
 
 import boto3
@@ -22,6 +23,7 @@ from flows.intake.running import Intake
 from flows.intake.watching import changed_photos
 from flows.running import start as start_flow
 from index.store import inbox
+from index.store.log import Log
 from index.store.notifications import photos_in
 from index.store.objects import open_objects
 from index.store.sources import Source
@@ -32,6 +34,7 @@ from tests.command import FACEDEX, identities, refusal, result, start
 from tests.galleries import live
 from tests.photos import encoded, folder_of_people, portrait, save
 from tests.servers import is_loopback
+from workers.query.sockets import listening
 
 RECORDS = {
     "Records": [
@@ -153,17 +156,36 @@ def test_the_watcher_sees_files_in_new_folders_and_asks_for_a_listing_when_one_g
     thread.join()
 
 
-def test_a_large_prefix_is_listed_in_ranges_with_each_key_once(moto, new_bucket, monkeypatch):
-    objects = open_objects(f"{new_bucket(moto)}/top")
-    keys = [
-        f"only/{folder}{tail}"
-        for folder in ("a", "a b", "b", "c", "é", "z")
-        for tail in ("/1", "/2", "/x/3", ".jpg", "0")
-    ]
-    for key in keys:
-        objects.put(key, b"")
-    monkeypatch.setenv("MOTO_S3_DEFAULT_MAX_KEYS", "4")
-    assert sorted(entry.key for entry in objects.entries()) == sorted(keys)
+@pytest.mark.parametrize("how", ["replaced", "remounted"])
+def test_the_watcher_goes_on_hearing_after_its_folder_is_swapped(tmp_path, request, how):
+    (photos := tmp_path / "photos").mkdir()
+    mount = request.getfixturevalue("mount") if how == "remounted" else None
+    if mount:
+        mount(photos)
+    seen, listings, stopping = set(), [], threading.Event()
+
+    def watch():
+        while not stopping.is_set():  # as the intake repeats it
+            with suppress(InputError):
+                for part in changed_photos(Source(str(photos)), stopping, lambda: listings.append(1)):
+                    seen.update(part)
+
+    def is_heard():
+        (photos / "new.jpg").touch()
+        time.sleep(0.5)
+        return seen
+
+    (thread := threading.Thread(target=watch, daemon=True)).start()
+    servers.wait_until(lambda: listings)
+    if mount:
+        mount(photos)
+    else:
+        photos.rename(tmp_path / "away")
+        photos.mkdir()
+    assert servers.wait_until(is_heard, 20) == {str(photos / "new.jpg")}
+    assert len(listings) > 1
+    stopping.set()
+    thread.join()
 
 
 @pytest.mark.parametrize(
@@ -246,6 +268,21 @@ def test_up_keeps_a_folder_searchable_through_kills_and_stops_what_it_started(dl
         process.send_signal(signal.SIGINT)
         assert process.wait(90) == 0
     servers.wait_until(lambda: not any(map(command_of, members)), 20)
+
+
+@pytest.mark.slow
+def test_up_imports_nothing_from_the_working_folder_and_leaves_nothing_when_it_is_killed(dlib, tmp_path, gallery):
+    for name in ("schemas", "index", "workers", "flows"):
+        Path(f"{name}.py").write_text("raise SystemExit('the user's own module')")
+    photos, port, scratch = folder_of_people(tmp_path / "photos", 1, 1), servers.free_port(), Path(mkdtemp())
+    settings = {"FACEDEX_REINDEX_SCHEDULE": "10s", "TMPDIR": str(scratch)}
+    with running_up(photos, "--model", "dlib", "--port", port, **settings) as (process, _):
+        servers.wait_until(lambda: Log(open_objects(gallery)).require().release.shards, 180)
+        members = psutil.Process(process.pid).children(recursive=True)
+        process.kill()
+    servers.wait_until(lambda: not any(map(command_of, members)) and not list(scratch.glob("facedex-*")), 30)
+    listening("127.0.0.1", port).close()
+    shutil.rmtree(scratch)
 
 
 def command_of(process):

@@ -49,6 +49,13 @@ def test_a_default_run_listens_on_and_connects_to_loopback_only(tmp_path, monkey
     assert [address for address in listening | peers if not is_loopback(address)] == []
 
 
+def test_actors_import_nothing_from_the_working_folder(tmp_path):
+    for name in ("schemas", "index", "workers", "numpy"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('not ours')")
+    photos = folder_of_people(tmp_path / "photos", 1, 1)
+    assert result_of_process(FACEDEX, "ingest", photos, "--model", "dlib")["faces_accepted"] == 1
+
+
 def test_a_killed_ingest_resumes_to_the_faces_of_a_clean_run(tmp_path, gallery):
     photos = folder_of_people(tmp_path / "photos", people=40, photos=5)
     command = [sys.executable, "-m", "flows.ingest", photos, "--model", "dlib", "--labels", "folders"]

@@ -7,6 +7,7 @@ import pytest
 from index.store.job import Job
 from index.store.log import Log
 from index.store.objects import open_objects
+from index.upkeep.erasure import Target, erase
 from schemas.errors import GalleryError, StorageError
 from schemas.log import FORMAT, Change
 from tests.galleries import add, create, live, random_vectors, removal, remove, view_of
@@ -111,3 +112,26 @@ def test_a_damaged_commit_is_named(gallery):
     objects.put("log/000000000002.json", b'{"form')
     with pytest.raises(GalleryError, match=r"000000000002\.json is damaged"):
         view_of(objects)
+
+
+@pytest.mark.parametrize("later", [0, 1, 3])
+@pytest.mark.parametrize("checkpoint", ["kept", "lost too"])
+def test_a_gap_in_the_log_is_refused_by_readers_and_not_filled_by_writers(place, later, checkpoint):
+    add(objects := create(place), random_vectors(2), identities="ab")
+    with Job(objects) as behind:
+        with Job(objects) as job:
+            erase(job, Target(["a"]))
+            lost = f"log/{job.head.version:012d}.json"
+            for _ in range(later or checkpoint == "lost too"):  # with neither, nothing at all shows the loss
+                job.publish(lambda _: Change())
+        objects.delete(lost)
+        if checkpoint == "lost too":
+            objects.delete("log/checkpoint.json")
+        with pytest.raises(GalleryError, match=f"{lost} is missing"):
+            view_of(objects)
+        with pytest.raises(GalleryError, match="is missing"):
+            count_once(objects)
+        if later:
+            with pytest.raises(GalleryError, match="is missing"):
+                behind.publish(lambda _: Change())
+    assert objects.stat(lost) is None

@@ -1,8 +1,12 @@
+import random
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler
 
 import pytest
 
+from flows.intake import sqs
+from index.store import bucket_listing
+from index.store.aws import aws_client
 from index.store.objects import open_objects
 from schemas.errors import CredentialsError, GalleryError, MissingObjectError, StorageError, UsageError
 from tests import servers
@@ -108,3 +112,72 @@ def test_a_missing_bucket_is_not_taken_for_a_missing_object(moto, new_bucket):
 def test_other_schemes_are_not_taken_for_folders(uri):
     with pytest.raises(UsageError):
         open_objects(uri)
+
+
+@pytest.mark.parametrize("place", ["moto", "seaweedfs"], indirect=True)
+@pytest.mark.parametrize("seed", range(6))
+def test_any_layout_is_listed_as_a_plain_paginator_lists_it(place, seed, monkeypatch):
+    chance, objects, client = random.Random(seed), open_objects(place), aws_client("s3")
+    names = [year + tail for year in ("2019", "2020", "é") for tail in ("", "-wedding", " b", "0", "~")]
+    tops = ["only/"] if seed == 1 else [f"{name}/" for name in names] + [""]
+    keys = {chance.choice(tops) + "/".join(chance.choices(names, k=chance.randint(1, 2))) + ".jpg" for _ in range(90)}
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(objects.put, keys, [b"x"] * len(keys)))
+    monkeypatch.setattr(bucket_listing, "_MOST_FOLDERS", 4 if seed == 5 else 256)
+
+    def small_pages(params, **_):
+        if "Delimiter" not in params or seed == 4:
+            params["MaxKeys"] = 2 + seed
+
+    pages = client.get_paginator("list_objects_v2").paginate(Bucket=objects.name, Prefix=objects.prefix)
+    assert sorted(item["Key"].removeprefix(objects.prefix) for page in pages for item in page["Contents"]) == sorted(
+        keys
+    )
+    client.meta.events.register("provide-client-params.s3.ListObjectsV2", small_pages)
+    try:
+        assert sorted(entry.key for entry in objects.entries()) == sorted(keys)
+    finally:
+        client.meta.events.unregister("provide-client-params.s3.ListObjectsV2", small_pages)
+
+
+@pytest.mark.slow
+def test_folders_that_seaweedfs_lists_out_of_byte_order_are_all_there(seaweedfs, new_bucket):
+    objects = open_objects(new_bucket(seaweedfs))
+    folders = ["2017", "2018", "2019", "2019-wedding", "2020", "2021", "2022", "2022-trip", "2023", "2024"]
+    keys = [f"2016/{n}.jpg" for n in range(1010)] + [f"{folder}/{n}.jpg" for folder in folders for n in range(5)]
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(objects.put, keys, [b"x"] * len(keys)))
+    assert sorted(entry.key for entry in objects.entries()) == sorted(keys)
+
+
+@pytest.mark.parametrize("breaks", [2, 99])
+def test_a_body_that_breaks_off_is_fetched_again_a_few_times(monkeypatch, breaks):
+    requests = []
+
+    class Breaking(BaseHTTPRequestHandler):
+        def do_GET(self):
+            requests.append(self.path)
+            self.send_response(200)
+            self.send_header("Content-Length", "10")
+            self.end_headers()
+            self.wfile.write(b"0123456789"[: 4 if len(requests) <= breaks else 10])
+
+    with servers.handled_by(Breaking) as url:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", url)
+        if breaks == 2:
+            assert open_objects("s3://bucket").get("key") == b"0123456789"
+        else:
+            with pytest.raises(StorageError):
+                open_objects("s3://bucket").get("key")
+    assert len(requests) == min(5, breaks + 1)
+
+
+def test_the_region_comes_from_aws_region_and_for_a_queue_from_its_url(monkeypatch):
+    monkeypatch.setenv("AWS_REGION", "eu-west-1")
+    assert aws_client("s3").meta.region_name == "eu-west-1"
+    urls = [
+        "https://sqs.ap-south-1.amazonaws.com/1/q",
+        "https://us-west-2.queue.amazonaws.com/1/q",
+        "http://127.0.0.1/q",
+    ]
+    assert [sqs._client(url).meta.region_name for url in urls] == ["ap-south-1", "us-west-2", "eu-west-1"]

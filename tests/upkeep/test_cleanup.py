@@ -14,8 +14,10 @@ import pytest
 from PIL import Image
 
 from benchmarks.synthetic import Faces, unit
+from index.search.searcher import Searcher
 from index.store import audit, folder
 from index.store.job import Job
+from index.upkeep import retention
 from index.upkeep.retention import unseen_identities
 from schemas.errors import GalleryError
 from schemas.log import Change, Examined
@@ -184,10 +186,65 @@ def test_only_identities_that_were_neither_enrolled_nor_matched_are_unseen(galle
     np.save("probe.npy", vectors[:1])
     result("search", "--vectors", "probe.npy")
     view = view_of(objects)
-    assert unseen_identities(view, timedelta(seconds=time.time() - cutoff)) == ["unseen"]
+    assert unseen_identities(view, timedelta(seconds=time.time() - cutoff)).identities == ["unseen"]
     assert [result("cleanup", *flags)["identities_removed"] for flags in ([], ["--unseen-for", "1d"])] == [0, 0]
     assert result("cleanup", "--unseen-for", "0s")["identities_removed"] == 3
     assert "365d" in refusal("cleanup", "--unseen-for", "365", status=2)
+
+
+@pytest.mark.parametrize("how", ["face", "rename", "import"])
+def test_labelling_counts_as_seeing(gallery, how):
+    vectors = random_vectors(2, 64)
+    add(objects := create(gallery, 64), vectors, identities=["old", "unseen"])
+    cutoff = time.time() + 0.01
+    time.sleep(0.5)
+    if how == "import":
+        add(objects, vectors[:1], identities=["new"])
+    else:
+        result(
+            "label", *(["--face", exported()[0]["face_id"]] if how == "face" else ["--identity", "old"]), "--as", "new"
+        )
+    assert unseen_identities(view_of(objects), timedelta(seconds=time.time() - cutoff)).identities == ["unseen"]
+
+
+def test_someone_who_is_labelled_while_retention_runs_is_spared(gallery, monkeypatch):
+    def meanwhile(*arguments, real=retention.unseen_identities):
+        unseen = real(*arguments)
+        result("label", "--face", exported()[2]["face_id"], "--as", "a")
+        return unseen
+
+    add(objects := create(gallery, 64), random_vectors(2, 64), identities="ab")
+    add(objects, random_vectors(1, 64, seed=1), first=2)
+    monkeypatch.setattr(retention, "unseen_identities", meanwhile)
+    assert result("cleanup", "--unseen-for", "0s")["identities_removed"] == 1
+    assert live(objects, column="identity") == ["a", "a"]
+
+
+def test_retention_that_would_erase_a_large_share_stops_and_says_so(gallery):
+    add(objects := create(gallery, 64), random_vectors(30, 64), identities=range(30))
+    result("erase", "--identity", "0")
+    outcome = run("cleanup", "--unseen-for", "0s", "--grace", "0s", "--json")
+    summary = json.loads(outcome.out)
+    assert (outcome.status, "29 of 29" in outcome.errors, "--yes" in outcome.errors) == (1, True, True)
+    assert (summary["identities_removed"], summary["erasures_purged"], len(live(objects))) == (0, True, 29)
+    assert result("cleanup", "--unseen-for", "0s", "--yes")["identities_removed"] == 29
+
+
+def test_thousands_of_equal_vectors_are_folded_without_searching_for_each_and_a_hit_lists_few(gallery, monkeypatch):
+    vectors = unit(np.repeat(random_vectors(2, 64), 1500, axis=0) + 0.01 * random_vectors(3000, 64, seed=1))
+    add(create(gallery, 64), vectors)
+    searched, real = [], Searcher.nearest
+    monkeypatch.setattr(
+        Searcher, "nearest", lambda self, asked, *rest: searched.extend(asked) or real(self, asked, *rest)
+    )
+    assert result("cleanup")["duplicates_folded"] == 2998
+    assert len(searched) < 200
+
+    np.save("probe.npy", vectors[:1])
+    for flags in ([], ["--prefix", "/photos/1499.jpg"]):
+        hit = result("search", "--vectors", "probe.npy", *flags)["results"][0]["faces"][0]["hits"][0]
+        assert (hit["copy_count"], len(hit["copies"])) == (1499, 100)
+    assert hit["photo"] == "/photos/1499.jpg"
 
 
 def test_the_audit_log_is_merged_without_losing_or_doubling_a_row(gallery):

@@ -1,4 +1,6 @@
 import shutil
+import time
+from datetime import timedelta
 from pathlib import Path
 
 import boto3
@@ -10,6 +12,8 @@ from index.search.shard import OpenShard
 from index.store.job import Job
 from index.store.objects import open_objects
 from index.upkeep.erasure import Target, erase
+from index.upkeep.retention import erase_unseen
+from tests import servers
 from tests.command import contents, exported, hits, identities, refusal, result
 from tests.galleries import NAME, add, build, create, random_vectors, searcher, traces, vector_file, view_of
 from tests.photos import encoded, folder_of_people, portrait, save, scene
@@ -109,6 +113,30 @@ def test_an_erased_face_stays_out_under_any_name_and_its_neighbour_stays_in(phot
         ("p4/pair.jpg", None),
     ]
     assert not any(hit["match"] for hit in hits(save(portrait(4), Path("probe.jpg").absolute())))
+
+
+def test_erasing_the_copies_that_another_identity_has_needs_a_yes(photos, gallery):
+    shutil.copy(photos / "p1/1.jpg", photos / "p2/misfiled.jpg")
+    result("ingest", photos, "--labels", "folders")
+    before = identities()
+    for flags in (["--identity", "p1"], ["--photo", photos / "p1/1.jpg"], ["--face", exported()[0]["face_id"]]):
+        message = refusal("erase", *flags)
+        assert ("'p2'" in message, "misfiled.jpg" in message, "--yes" in message) == (True, True, True)
+    with servers.query_worker() as (client, _):
+        assert servers.problem(client.delete("/v1/identities/p1"))[0] == 409
+        assert identities() == before
+        assert client.delete("/v1/identities/p1?force=true").json()["identities"] == ["p1", "p2"]
+
+
+def test_retention_spares_the_photos_that_someone_who_was_seen_has_too(photos, gallery):
+    shutil.copy(photos / "p1/1.jpg", photos / "p2/misfiled.jpg")
+    cutoff = time.time()
+    time.sleep(0.2)
+    result("ingest", photos, "--labels", "folders")
+    with Job(open_objects(gallery)) as job:
+        removed, withheld = erase_unseen(job, timedelta(seconds=time.time() - cutoff), confirmed=False)
+    assert (removed, withheld.startswith("1 unseen")) == (1, True)
+    assert {name for _, name in identities()} == {"p1", "p2"}
 
 
 def test_an_erased_vector_cannot_be_imported_again(tmp_path):

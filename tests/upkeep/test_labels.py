@@ -29,11 +29,35 @@ def test_a_face_keeps_its_label_through_every_kind_of_ingest(photos):
 
 
 def test_a_merge_holds_for_photos_that_come_later(photos):
-    assert result("label", "--identity", "p2", "--as", "p1")["faces_labelled"] == 2
+    assert result("label", "--identity", "p2", "--as", "p1", "--yes")["faces_labelled"] == 2
     save(portrait(2, 3), photos / "p2/3.jpg")
     assert result("ingest", photos, "--labels", "folders")["photos_relabelled"] == 0
     assert [name for _, name in identities()] == ["p1"] * 5 + ["p3"] * 2
     assert result("status")["identities"] == 2
+
+
+def test_a_rename_states_its_rule_which_can_be_listed_and_removed(photos):
+    assert "says 'p1' means 'Ana'" in result("label", "--identity", "p1", "--as", "Ana")["rule"]
+    result("label", "--identity", "Ana", "--as", "Ana Lima")
+    assert result("label", "--rules")["rules"] == [{"label": old, "identity": "Ana Lima"} for old in ("Ana", "p1")]
+    assert "p1 means Ana Lima" in run("label", "--rules").out
+
+    assert result("label", "--forget", "p1")["rules"] == [{"label": "Ana", "identity": "Ana Lima"}]
+    assert "no rule" in refusal("label", "--forget", "p1")
+    save(portrait(1, 3), photos / "p1/3.jpg")
+    result("ingest", photos, "--labels", "folders")
+    assert [name for _, name in identities()][:3] == ["p1"] * 3
+
+
+def test_merging_identities_whose_faces_do_not_match_needs_a_yes(photos):
+    save(portrait(2, 3), photos / "p1/wrong.jpg")
+    save(portrait(3, 3), photos / "p3 again/1.jpg")
+    result("ingest", photos, "--labels", "folders")
+    before = identities()
+    message = refusal("label", "--identity", "p1", "--as", "p2")
+    assert ("1 of 3" in message, "--yes" in message) == (True, True)
+    assert (identities(), result("label", "--rules")["rules"]) == (before, [])
+    assert result("label", "--identity", "p3 again", "--as", "p3")["faces_labelled"] == 1
 
 
 def test_two_names_can_be_swapped(photos):

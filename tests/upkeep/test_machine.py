@@ -1,18 +1,30 @@
-"""Any order of changes, with crashes and lost replies among them, leaves what a plain model says."""
+"""Any order of changes, with crashes, lost replies and overlapping jobs among them, leaves what a plain model says.
+
+FACEDEX_TEST_SEQUENCES sets how many sequences are tried, for a long run.
+"""
 
 import json
+import os
 import shutil
 import tempfile
 from contextlib import suppress
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
+from benchmarks.synthetic import unit
 from flows.ingest import synchronise
 from index.search.build import build_release
 from index.store.folder import Folder
@@ -23,21 +35,26 @@ from index.store.sources import Source
 from index.upkeep.checking import check_gallery
 from index.upkeep.cleaning import clean
 from index.upkeep.erasure import Target, erase
-from index.upkeep.labelling import label_faces
-from schemas.errors import StorageError
+from index.upkeep.labelling import label_faces, rename_identity
+from schemas.errors import NotFoundError, StorageError
 from schemas.log import Recipe
 from schemas.options import Quality
 from schemas.settings import Settings
-from tests.galleries import searcher, view_of
+from tests.galleries import add, build, random_vectors, searcher, view_of
 from tests.photos import encoded, portrait
 from workers.enrolment import model_of
 from workers.likeness import same_picture
 from workers.vision.packs import find_pack
 
+SEQUENCES = int(os.environ.get("FACEDEX_TEST_SEQUENCES", 16))
 PEOPLE = (1, 5, 9, 13)
+BYSTANDERS = 80  # imported vectors, which make the index IVF-PQ
 picture = cache(lambda person: encoded(portrait(person)))
-faults = st.none() | st.tuples(st.sampled_from(["crash before", "crash after", "lost reply"]), st.integers(0, 12))
-paths, people, picks = st.sampled_from(["a.jpg", "b.jpg", "c.jpg"]), st.sampled_from(PEOPLE), st.integers(0, 5)
+paths, people, picks = st.sampled_from(["f/a.jpg", "f/b.jpg", "g/c.jpg"]), st.sampled_from(PEOPLE), st.integers(0, 5)
+faults = st.tuples(st.sampled_from(["crash before", "crash after", "lost reply"]), st.integers(0, 12))
+# The job is held just before one of its commits, while these others run from start to end.
+others = st.lists(st.sampled_from(["erase", "ingest", "import", "reindex", "full", "cleanup"]), min_size=1, max_size=3)
+troubles = st.none() | faults | st.tuples(others, st.integers(0, 2))
 
 
 class Faulty(Folder):
@@ -61,118 +78,202 @@ class Faulty(Folder):
             raise StorageError(self._kind)
 
 
+class Overtaken(Folder):
+    """Calls `meanwhile` between preparing its nth commit and writing it."""
+
+    def __init__(self, root, meanwhile, commits):
+        super().__init__(root)
+        self._meanwhile, self._left = meanwhile, commits
+
+    def create(self, key, data):
+        self._left -= 1
+        if self._left == -1:
+            self._meanwhile()
+        return super().create(key, data)
+
+
 class Machine(RuleBasedStateMachine):
     vectors = None
 
-    def __init__(self):
-        super().__init__()
+    @initialize(indexed=st.booleans())
+    def start(self, indexed):
         self.root = Path(tempfile.mkdtemp())
-        (self.root / "photos").mkdir()
+        self.source = self.root / "photos"
         self.objects = Folder(self.root / "gallery")
         Log(self.objects).create(Recipe(model=model_of(find_pack("dlib")), dimension=128))
         self.files, self.live = {}, {}  # path: person, at the source and in the gallery
-        self.names, self.recoverable, self.erased = {}, {}, set()  # person: name; path: person; people
-        for path, person in zip("ab", PEOPLE, strict=False):
-            self.write(f"{path}.jpg", person)
+        self.recoverable = {}  # full path: person
+        self.names, self.erased = {}, set()  # person: the name given by hand; people
+        self.labels = {"f": "f", "g": "g"}  # folder: identity
+        self.imported = 0
+        if indexed:
+            self.import_vectors(BYSTANDERS)
+        for path, person in zip(("f/a.jpg", "g/c.jpg"), PEOPLE, strict=False):
+            self.write(path, person)
         self.ingest(None, None, None)
+        assert build(self.objects).index == ("ivf-pq" if indexed else "exact")
 
     def teardown(self):
-        shutil.rmtree(self.root)
+        if hasattr(self, "root"):
+            shutil.rmtree(self.root)
 
-    def attempt(self, work, fault):
-        """With the fault first, and then as the next run would."""
-        if fault:
+    def attempt(self, work, trouble):
+        """A job that is overtaken has to succeed by itself. One that crashes is run again."""
+        if trouble and isinstance(trouble[0], list):
+            work(Overtaken(self.objects.root, partial(self.run_others, trouble[0]), trouble[1]))
+            return
+        if trouble:
             with suppress(StorageError):
-                work(Faulty(self.objects.root, *fault))
+                work(Faulty(self.objects.root, *trouble))
             for lease in self.objects.root.glob("leases/*.json"):
                 lease.write_text(json.dumps({**json.loads(lease.read_text()), "expires": 0}))
         work(self.objects)
 
-    def in_job(self, work, fault):
+    def in_job(self, work, trouble=None):
         def run(objects):
             with Job(objects) as job:
                 work(job)
 
-        self.attempt(run, fault)
+        self.attempt(run, trouble)
+
+    def run_others(self, names):
+        jobs = {
+            "erase": lambda: self.erase(0, None),
+            "ingest": lambda: self.ingest(None, None, None),
+            "import": lambda: self.import_vectors(1),
+            "reindex": lambda: self.reindex(False, None),
+            "full": lambda: self.reindex(True, None),
+            "cleanup": lambda: self.clean(self.objects, expire=False),
+        }
+        for name in names:
+            jobs[name]()
 
     def write(self, path, person):
-        (self.root / "photos" / path).unlink(missing_ok=True)
+        (self.source / path).parent.mkdir(parents=True, exist_ok=True)
+        (self.source / path).unlink(missing_ok=True)
         self.files.pop(path, None)
         if person:
-            (self.root / "photos" / path).write_bytes(picture(person))
+            (self.source / path).write_bytes(picture(person))
             self.files[path] = person
 
-    def ids(self, person):
-        rows = (row for rows in view_of(self.objects).scan("faces", ["photo", "face_id"]) for row in rows.to_pylist())
-        return [row["face_id"] for row in rows if self.live[Path(row["photo"]).name] == person]
+    def import_vectors(self, count):
+        typical = np.mean(list(self.vectors.values()), axis=0)
+        add(self.objects, unit(typical + 0.6 * random_vectors(count, 128, self.imported)), first=self.imported)
+        self.imported += count
 
-    def pick(self, number):
-        return sorted(self.live.values())[number % len(self.live)]
+    def stored(self):
+        """The ids of each person's live faces."""
+        parts = view_of(self.objects).scan("faces", ["face_id", "embedding"])
+        faces = [face for rows in parts for face in rows.to_pylist()]
+        found = {
+            person: [face["face_id"] for face in faces if vector @ face["embedding"] > 0.999]
+            for person, vector in self.vectors.items()
+        }
+        return {person: ids for person, ids in found.items() if ids}
+
+    def clean(self, objects, expire):
+        clean(objects, map, same_picture, Settings.load(grace=timedelta(0), recovery=timedelta(days=not expire)))
 
     def forget_names(self):
-        self.names = {
-            p: name for p, name in self.names.items() if p in {*self.live.values(), *self.recoverable.values()}
-        }
+        known = {*self.live.values(), *self.recoverable.values()}
+        self.names = {person: name for person, name in self.names.items() if person in known}
 
-    @rule(path=paths, person=st.none() | people, fault=faults)
-    def ingest(self, path, person, fault):
+    @rule(path=paths, person=st.none() | people, trouble=troubles)
+    def ingest(self, path, person, trouble):
         """After adding, replacing or deleting a file."""
         if path:
             self.write(path, person)
-        source, allowed = Source(str(self.root / "photos")), Settings.load(allow_deletions=True)
-        self.in_job(lambda job: synchronise(job, source, Labels(None, source.prefix), allowed), fault)
-        self.recoverable |= {path: person for path, person in self.live.items() if path not in self.files}
-        self.recoverable = {path: person for path, person in self.recoverable.items() if self.files.get(path) != person}
-        self.live = {path: person for path, person in self.files.items() if person not in self.erased}
+        source, allowed = Source(str(self.source)), Settings.load(allow_deletions=True)
+        self.in_job(lambda job: synchronise(job, source, Labels("folders", source.prefix), allowed), trouble)
+        self.recoverable |= {self.source / path: who for path, who in self.live.items() if path not in self.files}
+        for path, who in self.files.items():
+            if self.recoverable.get(self.source / path) == who:
+                del self.recoverable[self.source / path]
+        self.live = {path: who for path, who in self.files.items() if who not in self.erased}
         self.forget_names()
 
+    @rule(old=paths, new=paths, trouble=troubles)
+    def move_a_photo(self, old, new, trouble):
+        if old in self.files and new not in self.files:
+            self.write(new, self.files[old])
+            self.ingest(old, None, trouble)
+
+    @rule(trouble=troubles)
+    def move_the_archive(self, trouble):
+        self.source = self.source.rename(f"{self.source}+")
+        self.ingest(None, None, trouble)
+
     @precondition(lambda self: self.live)
-    @rule(number=picks, name=st.sampled_from(["x", "y"]), fault=faults)
-    def label(self, number, name, fault):
-        person = self.pick(number)
+    @rule(number=picks, name=st.sampled_from(["x", "y"]), trouble=troubles)
+    def label(self, number, name, trouble):
+        ids = self.stored()
+        person = sorted(ids)[number % len(ids)]
         if person not in self.recoverable.values():  # or the model would need a name for each record
-            self.in_job(lambda job: label_faces(job, self.ids(person), name), fault)
-            self.names[person] = name
+            try:
+                self.in_job(lambda job: label_faces(job, ids[person], name), trouble)
+                self.names[person] = name
+            except NotFoundError:
+                assert person in self.erased
 
-    @precondition(lambda self: self.live)
-    @rule(number=picks, fault=faults)
-    def erase(self, number, fault):
-        person = self.pick(number)
-        target = Target(faces=self.ids(person)[:1])
-        self.in_job(lambda job: erase(job, target), fault)
-        self.erased.add(person)
-        self.live, self.recoverable = (
-            {p: who for p, who in d.items() if who != person} for d in (self.live, self.recoverable)
-        )
+    @rule(folder=st.sampled_from("fg"), trouble=st.none() | faults)
+    def rename(self, folder, trouble):
+        def rename(job):
+            with suppress(NotFoundError):  # a try that crashed may have done it
+                rename_identity(job, self.labels[folder], new)
 
-    @rule(fault=faults)
-    def reindex(self, fault):
-        self.in_job(lambda job: build_release(job, map), fault)
+        new = f"{self.labels[folder]}'"
+        if any(path[0] == folder for path in self.live):
+            self.in_job(rename, trouble)
+            self.labels[folder] = new
 
-    @rule(expire=st.booleans(), fault=faults)
-    def cleanup(self, expire, fault):
-        chosen = Settings.load(grace=timedelta(0), recovery=timedelta(days=not expire))
-        self.attempt(lambda objects: clean(objects, map, same_picture, chosen), fault)
+    @rule(number=picks, trouble=troubles)
+    def erase(self, number, trouble):
+        if stored := self.stored():
+            person = sorted(stored)[number % len(stored)]
+            self.in_job(lambda job: erase(job, Target(faces=stored[person][:1], confirmed=True)), trouble)
+            self.erased.add(person)
+            self.live = {path: who for path, who in self.live.items() if who != person}
+            self.recoverable = {path: who for path, who in self.recoverable.items() if who != person}
+
+    @rule(full=st.booleans(), trouble=troubles)
+    def reindex(self, full, trouble):
+        before = view_of(self.objects).snapshot
+        self.in_job(lambda job: build_release(job, map, full), trouble)
+        if full:
+            assert set(view_of(self.objects).snapshot.release.shards).isdisjoint(before.release.shards)
+
+    @rule(expire=st.booleans(), trouble=troubles)
+    def cleanup(self, expire, trouble):
+        self.attempt(partial(self.clean, expire=expire), trouble)
         if expire:
             self.recoverable = {}
             self.forget_names()
+        if view_of(self.objects).snapshot.swept >= view_of(self.objects).snapshot.erased:
+            erased = self.erased
+        else:  # only a job that ran beside this one can have kept it from finishing the purge
+            assert isinstance(trouble[0], list)
+            erased = set()
         stored = b"".join(path.read_bytes() for path in self.objects.root.glob("data/*/*"))
-        assert not any(self.vectors[person][:4].tobytes() in stored for person in self.erased)
+        for kind in (np.float32, np.float16):
+            assert not any(self.vectors[person][:8].astype(kind).tobytes() in stored for person in erased)
         assert check_gallery(self.objects, map).problems == []
 
     @invariant()
     def searches_agree_with_the_model(self):
-        for person, result in zip(
-            PEOPLE, searcher(self.objects).search(np.stack([self.vectors[p] for p in PEOPLE]), 9, 0.01), strict=True
-        ):
+        results = searcher(self.objects).search(np.stack([self.vectors[person] for person in PEOPLE]), 9, 0.01)
+        for person, result in zip(PEOPLE, results, strict=True):
             exact = [hit for hit in result.hits if hit.score > 0.999]
-            found = sorted(
-                (Path(each.photo).name, hit.identity) for hit in exact for each in (hit, *(hit.copies or ()))
+            found = sorted((each.photo, hit.identity) for hit in exact for each in (hit, *(hit.copies or ())))
+            own = [path for path, who in self.live.items() if who == person]
+            assert found == sorted(
+                (str(self.source / path), self.names.get(person, self.labels[path[0]])) for path in own
             )
-            assert found == sorted((path, self.names.get(person)) for path, who in self.live.items() if who == person)
+        assert sum(view_of(self.objects).snapshot.counted("photos").values()) == len(self.live) + self.imported
 
 
-def test_the_gallery_agrees_with_a_model(no_ray, dlib):
+def test_the_gallery_agrees_with_a_model(no_ray, dlib, monkeypatch):
+    for module in ("index.search.plan", "index.upkeep.cleaning"):
+        monkeypatch.setattr(f"{module}.EXACT_BELOW", BYSTANDERS)
     found = dlib.process(map(picture, PEOPLE), Quality.STANDARD)
     Machine.vectors = {person: faces.vectors[0] for person, faces in zip(PEOPLE, found, strict=True)}
-    run_state_machine_as_test(Machine, settings=settings(max_examples=12, stateful_step_count=12))
+    run_state_machine_as_test(Machine, settings=settings(max_examples=SEQUENCES, stateful_step_count=14))

@@ -30,7 +30,7 @@ class Assignment:
 class BatchResult:
     segment: Segment | None
     tally: Counter[str]
-    finished: int  # photos
+    finished: list[str]
     unfinished: list[PendingPhoto]
 
 

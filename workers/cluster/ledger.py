@@ -7,6 +7,7 @@ from typing import Self
 
 from index.store.job import Job
 from index.store.pending import Pending
+from index.upkeep.deletion import Removal
 from schemas.errors import FacedexError
 from schemas.log import counts_in
 from schemas.summaries import IngestSummary
@@ -20,7 +21,7 @@ class Ledger:
 
     def __init__(self, job: Job, tally: Counter[str]) -> None:
         self._job = job
-        self.lost_a_race = False
+        self.overtaken: list[str] = []  # photos whose results were dropped, since another job changed them first
         self._tally = tally
         self._waiting: list[BatchResult] = []
         self._committed_at = 0.0
@@ -49,11 +50,11 @@ class Ledger:
         segments = [result.segment for result in results if result.segment]
         for result, landed in zip(results, self._job.commit(segments), strict=True):
             self._tally.update(result.tally if landed else ())
-            self.lost_a_race |= not landed
+            self.overtaken += () if landed else result.finished
         self._committed_at = time.monotonic()
 
 
-def summary_of(tally: Counter[str], pending: Pending) -> IngestSummary:
+def summary_of(tally: Counter[str], pending: Pending, removal: Removal) -> IngestSummary:
     failures, rejections = counts_in(tally, "failed"), counts_in(tally, "rejected")
     seen = pending.seen - tally["vanished"]
     return IngestSummary(
@@ -61,7 +62,9 @@ def summary_of(tally: Counter[str], pending: Pending) -> IngestSummary:
         photos_processed=tally["processed"],
         photos_embedded=tally["embedded"],
         photos_unchanged=max(0, seen - tally["processed"]),
-        photos_deleted=tally["deleted"],
+        photos_deleted=removal.deleted,
+        photos_moved=removal.moved + tally["moved"],
+        deletions_withheld=removal.withheld,
         photos_relabelled=tally["relabelled"],
         photos_without_faces=tally["no_face"],
         photos_failed=sum(failures.values()),

@@ -30,11 +30,11 @@ class PhotoActors:
             return self._call("process", assignment, photos)
         except ActorLostError as error:
             if not photos[0].suspect:
-                return BatchResult(None, Counter(), 0, [photo._replace(suspect=True) for photo in photos])
+                return BatchResult(None, Counter(), [], [photo._replace(suspect=True) for photo in photos])
             try:
                 return self._call("give_up", assignment, photos[0], str(error))
             except ActorLostError:
-                return BatchResult(None, Counter(), 0, photos)
+                return BatchResult(None, Counter(), [], photos)
 
 
 @contextmanager

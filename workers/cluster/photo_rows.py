@@ -12,9 +12,10 @@ from index.store.keys import face_id, key_of, keys_of
 from index.store.pending import DOCUMENTS, PendingPhoto
 from index.store.records import PhotoRecord, Row
 from index.store.segments import Edit
+from index.store.sources import Source, has_moved
 from index.store.view import View
 from index.upkeep.deletion import set_aside
-from index.upkeep.inheritance import inherit_all
+from index.upkeep.inheritance import inherit, inherit_all
 from schemas.errors import PhotoError
 from schemas.options import PASSING_FAILURES, PhotoStatus
 from schemas.tables import PHOTOS, READER, WITHHELD
@@ -48,15 +49,16 @@ class Sighting(NamedTuple):
 class PhotoRows:
     """Takes one outcome for each photo, and makes the edit that replaces what the gallery had for it."""
 
-    def __init__(self, view: View, photos: list[PendingPhoto]) -> None:
+    def __init__(self, view: View, source: Source, photos: list[PendingPhoto]) -> None:
         self.tally: Counter[str] = Counter()
-        self._snapshot = view.snapshot
+        self._snapshot, self._source = view.snapshot, source
         self._matcher = Matcher.of(view)
         self._draft = Draft(view)
         self._draft.presume_absent(keys_of(photo.photo for photo in photos if not photo.known))
         self._draft.records(keys_of(photo.photo for photo in photos))
         self._draft.markers(photo.photo for photo in photos)
         self._twins: dict[str, list[PhotoRecord]] = defaultdict(list)
+        self._elsewhere: dict[str, list[PhotoRecord]] = {}  # twins that have not been looked for yet
 
     def still_holds(self, photo: PendingPhoto, content: str | None = None) -> bool:
         """Whether the stored faces are right, going by the content if given and else by the listing."""
@@ -102,6 +104,7 @@ class PhotoRows:
             record.relabel(photo.label)
         gone = draft.record(photo.photo, deleted=True)
         inherit_all(record, list(filter(None, [draft.record(photo.photo), gone, *self._twins[content]])), self._matcher)
+        self._take_over_if_moved(record)
         markers.carry_over(draft, record)
         if gone and gone.row["content"] == content:
             draft.drop(gone)
@@ -130,6 +133,18 @@ class PhotoRows:
 
     def edit(self) -> Edit:
         return self._draft.edit()
+
+    def _take_over_if_moved(self, record: PhotoRecord) -> None:
+        """Drop the records of these bytes in other sources whose paths are gone. For this one, the listing tells."""
+        content = record.row["content"]
+        if content not in self._elsewhere:
+            twins = (twin for twin in self._twins[content] if not twin.deleted and twin.row["version"])
+            self._elsewhere[content] = [twin for twin in twins if not twin.photo.startswith(self._source.prefix)]
+        while self._elsewhere[content]:
+            if has_moved((twin := self._elsewhere[content].pop()).photo, record.photo):
+                inherit(record, twin, self._matcher)
+                self._draft.drop(twin)
+                self.tally["moved"] += 1
 
     def _is_current(self, record: PhotoRecord) -> bool:
         recipe = self._snapshot.recipe

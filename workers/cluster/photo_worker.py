@@ -39,7 +39,7 @@ class PhotoWorker:
             assignment.view.require_lease(assignment.job)
             self._last_job = assignment.job
         recipe = assignment.view.snapshot.recipe
-        rows = PhotoRows(assignment.view, photos)
+        rows = PhotoRows(assignment.view, assignment.source, photos)
         unread: deque[PendingPhoto] = deque()
         for photo in photos:
             if rows.still_holds(photo):
@@ -91,13 +91,13 @@ class PhotoWorker:
                     settle(photo, content, outcome)
         finally:
             readers.shutdown(wait=False, cancel_futures=True)
-        return _written(assignment, rows, len(photos) - len(unread), list(unread))
+        return _written(assignment, rows, photos, list(unread))
 
     def give_up(self, assignment: Assignment, photo: PendingPhoto, cause: str) -> BatchResult:
         """Record a photo that takes its actor down, without opening it."""
-        rows = PhotoRows(assignment.view, [photo])
+        rows = PhotoRows(assignment.view, assignment.source, [photo])
         rows.fail(photo, PhotoError(Failure.CRASHED, cause))
-        return _written(assignment, rows, 1, [])
+        return _written(assignment, rows, [photo], [])
 
 
 def _fetch(source: Source, photo: PendingPhoto) -> Fetched:
@@ -119,6 +119,10 @@ def _fetch(source: Source, photo: PendingPhoto) -> Fetched:
     return data, content_hash(data)
 
 
-def _written(assignment: Assignment, rows: PhotoRows, finished: int, unfinished: list[PendingPhoto]) -> BatchResult:
+def _written(
+    assignment: Assignment, rows: PhotoRows, photos: list[PendingPhoto], unfinished: list[PendingPhoto]
+) -> BatchResult:
+    left = set(unfinished)
+    finished = [photo.photo for photo in photos if photo not in left]
     segment = write_segment(assignment.view.objects, assignment.job, rows.edit())
     return BatchResult(segment if segment.files else None, rows.tally, finished, unfinished)

@@ -12,6 +12,7 @@ from unittest import mock
 
 import ray
 from ray.exceptions import RayTaskError
+from ray.job_config import JobConfig
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from schemas.errors import ClusterError, FacedexError
@@ -25,6 +26,14 @@ _NICENESS = {"RAY_worker_niceness": "3"}
 _OBJECT_STORE_BYTES = 256 << 20  # only file names and small arrays pass through it
 
 _connection, _turn, _users = ExitStack(), threading.Lock(), 0
+
+
+class _InstalledCodeOnly(JobConfig):
+    """Ray puts the driver's working folder first on the workers' import path, where a `schemas.py` would hide ours."""
+
+    def _serialize(self) -> Any:
+        self._py_driver_sys_path = []
+        return super()._serialize()
 
 
 @contextmanager
@@ -51,19 +60,23 @@ def address() -> str:
 
 @contextmanager
 def _started() -> Iterator[None]:
-    quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+    options: dict[str, Any] = {
+        "logging_level": logging.ERROR,
+        "log_to_driver": False,
+        "job_config": _InstalledCodeOnly(),
+    }
     with ExitStack() as stack:
         stack.callback(ray.shutdown)
         on_terminate = signal.getsignal(signal.SIGTERM)
         if joined := cluster_address():
             try:
-                ray.init(joined, **quiet)
+                ray.init(joined, **options)
             except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
                 cause = str(error).strip().splitlines()[0]
                 raise ClusterError(f"Cannot join Ray at {joined}: {cause}\nUnset RAY_ADDRESS to run locally.") from None
         else:
-            with private_head(), _for_children(_KEEP_MEMORY | _NICENESS):
-                ray.init("local", include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES, **quiet)
+            with private_head(), _for_children(_KEEP_MEMORY | _NICENESS | {"PYTHONSAFEPATH": "1"}):
+                ray.init("local", include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES, **options)
         if callable(on_terminate) and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_terminate)  # Ray has put its own in place, which prints a crash report
         yield

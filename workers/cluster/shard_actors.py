@@ -11,6 +11,7 @@ import ray
 from index.search.filters import Filter
 from index.search.plan import fits
 from index.search.ranking import Neighbours
+from index.search.shard import verify
 from index.search.shard_set import ShardSet
 from index.store.blobs import prune_cache
 from index.store.view import View
@@ -53,7 +54,7 @@ class ShardActors:
 
 
 @contextmanager
-def shard_actors(view: View, node_memory: int | None) -> Iterator[ShardActors]:
+def shard_actors(view: View, node_memory: int | None, verified: bool = False) -> Iterator[ShardActors]:
     """`node_memory` caps what each node is taken to have."""
     shards = view.snapshot.release.shards
     needed = sum(shard.memory for shard in shards) / 1e9
@@ -71,7 +72,7 @@ def shard_actors(view: View, node_memory: int | None) -> Iterator[ShardActors]:
         for group in groups:
             # No cores are reserved, so that a lost node's shards can move in beside others.
             place = {"num_cpus": 0, "memory": sum(shard.memory for shard in group), "scheduling_strategy": "SPREAD"}
-            actors.append(Actor(partial(_load, view, view.dead, group), place))
+            actors.append(Actor(partial(_load, view, view.dead, group, verified), place))
             stack.callback(actors[-1].stop)
         for actor in actors:
             actor.wait_until_started()
@@ -85,8 +86,10 @@ def _grouped(shards: Sequence[Shard], count: int) -> list[list[Shard]]:
     return groups
 
 
-def _load(view: View, dead: Ints, shards: list[Shard]) -> ShardSet:
+def _load(view: View, dead: Ints, shards: list[Shard], verified: bool) -> ShardSet:
     view.dead = dead  # a replacement may start after the files that listed them are gone
     cache = Settings.load().cache
     prune_cache(view.objects, view.snapshot.release.blobs, cache)
+    if verified:
+        verify(view.objects, (blob for shard in shards for blob in shard.blobs), cache)
     return ShardSet(view, shards, cache)

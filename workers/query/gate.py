@@ -15,18 +15,25 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from schemas.api import MAX_BODY, ErrorBody, Problem
-from schemas.errors import FacedexError, InputError, NotFoundError, TooLargeError, UnavailableError
+from schemas.errors import FacedexError, InputError, NotFoundError, TooLargeError, UnavailableError, UnconfirmedError
 from workers.query.access import Access
 from workers.query.metrics import Metrics
 
 _HELD_BYTES = 4 * MAX_BODY  # of all requests' bodies together
-_STATUSES = ((NotFoundError, 404), (TooLargeError, 413), (InputError, 400), (UnavailableError, 503))
+_STATUSES = (
+    (NotFoundError, 404),
+    (TooLargeError, 413),
+    (InputError, 400),
+    (UnconfirmedError, 409),
+    (UnavailableError, 503),
+)
 _CODES = {
     400: "bad_request",
     401: "unauthorized",
     403: "forbidden",
     404: "not_found",
     405: "method_not_allowed",
+    409: "unconfirmed",
     413: "too_large",
     422: "invalid",
     429: "too_many_requests",

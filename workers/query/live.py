@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from index.search.searcher import Searcher
+from index.store.blobs import local_blob, verified_blob
 from index.store.leases import HeldLease
 from index.store.log import Log
 from index.store.objects import open_objects
@@ -47,6 +48,8 @@ class LiveGallery:
         self._lease = HeldLease(self.objects, uuid.uuid4().hex, lambda: self._needed, reader=True)
         self._turn, self._stopping = threading.Lock(), threading.Event()
         self._serving: Serving | None = None
+        self._damage: str | None = None  # to the files of the release in use
+        self._inodes: dict[str, int] = {}  # of those files; a mapped file stays as it was when another takes its name
         self._opened = ExitStack()
         self._read_at = time.monotonic()
         self._threads = [threading.Thread(target=work, daemon=True) for work in (self._follow, self._reload)]
@@ -81,6 +84,8 @@ class LiveGallery:
     def current(self) -> Serving:
         if self.age > self._settings.stale_after.total_seconds():
             raise UnavailableError("This worker cannot read the gallery's log, so it might show erased faces.")
+        if self._damage:
+            raise UnavailableError(self._damage)
         return self.serving
 
     def refresh(self) -> None:
@@ -123,7 +128,8 @@ class LiveGallery:
     def _reload(self) -> None:
         # After a long outage, the files of the commits that were missed may be gone.
         while not self._stopping.wait(_POLL_SECONDS):
-            if self._is_outdated() or self.age > self._settings.stale_after.total_seconds():
+            self._look_for_damage()
+            if self._damage or self._is_outdated() or self.age > self._settings.stale_after.total_seconds():
                 try:
                     self._load()
                 except Exception as error:
@@ -132,14 +138,30 @@ class LiveGallery:
                     )
                     self._stopping.wait(_RETRY_SECONDS)
 
+    def _look_for_damage(self) -> None:
+        """This costs a `stat` for each file, unless one has changed."""
+        searcher = self.serving.searcher
+        if self._damage or searcher.is_remote or self._is_outdated():
+            return
+        try:
+            for blob in searcher.release.blobs:
+                if verified_blob(self.objects, blob, self._settings.cache).stat().st_ino != self._inodes[blob.name]:
+                    self._damage = "An index file was replaced, and is being loaded again."
+        except (FacedexError, OSError) as error:
+            self._damage = "An index file is damaged. The worker's log says which."
+            logger.error("%s", error)
+
     def _load(self) -> None:
         snapshot = self._log.require()
         with ExitStack() as stack:
-            searcher = stack.enter_context(open_searcher(View(self.objects, snapshot), self._settings))
+            searcher = stack.enter_context(open_searcher(View(self.objects, snapshot), self._settings, verified=True))
+            local = () if searcher.is_remote else searcher.release.blobs
+            inodes = {blob.name: local_blob(self.objects, blob, self._settings.cache).stat().st_ino for blob in local}
             searcher.search(np.eye(1, snapshot.recipe.dimension, dtype=np.float32), 1, self._settings.fpir)
             serving = Serving(searcher, self._probes_for(snapshot))
             with self._turn:
                 self._advance(serving, snapshot)
+            self._damage, self._inodes = None, inodes
             replaced, self._opened = self._opened, stack.pop_all()
         closing = threading.Timer(_DRAIN_SECONDS * searcher.is_remote, replaced.close)
         closing.daemon = True

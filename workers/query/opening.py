@@ -8,6 +8,7 @@ import psutil
 from index.search.calibration import matcher_for
 from index.search.plan import fits
 from index.search.searcher import Searcher
+from index.search.shard import verify
 from index.store.blobs import prune_cache
 from index.store.view import View
 from schemas.settings import Settings
@@ -15,14 +16,17 @@ from workers.enrolment import missing_regions
 
 
 @contextmanager
-def open_searcher(view: View, settings: Settings) -> Iterator[Searcher]:
+def open_searcher(view: View, settings: Settings, verified: bool = False) -> Iterator[Searcher]:
+    """`verified` reads every index file through first, which only a process that serves for long can afford."""
     prune_cache(view.objects, view.snapshot.release.blobs, settings.cache)
     matcher = matcher_for(view, missing_regions(view.snapshot, settings))
     memory = settings.search_memory or psutil.virtual_memory().total
     if fits(sum(shard.memory for shard in view.snapshot.release.shards), memory):
+        if verified:
+            verify(view.objects, view.snapshot.release.blobs, settings.cache)
         yield Searcher(view, settings.cache, matcher=matcher)
         return
     from workers.cluster.shard_actors import shard_actors
 
-    with shard_actors(view, settings.search_memory) as shards:
+    with shard_actors(view, settings.search_memory, verified) as shards:
         yield Searcher(view, settings.cache, shards, matcher)

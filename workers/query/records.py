@@ -23,7 +23,7 @@ from workers.vision.photo import Photo
 from workers.vision.turning import tilts
 
 _CROP_SIDE, _CROP_MARGIN = 160, 1.3
-_SHOWN = list(Face.model_fields)
+_SHOWN = [name for name in Face.model_fields if name != "copy_count"]
 
 
 def stored_face(view: View, face_id: str) -> tuple[PhotoRecord, Row]:
@@ -53,13 +53,13 @@ def identity_of(view: View, name: str, limit: int) -> Identity:
     rows = view.of_identities([name], _SHOWN).sort_by("face_id")
     if not len(rows):
         raise NotFoundError("The gallery has no such identity.")
-    return Identity(identity=name, total=len(rows), faces=[Face(**row) for row in rows[:limit].to_pylist()])
+    return Identity(identity=name, total=len(rows), faces=[Face.of(row) for row in rows[:limit].to_pylist()])
 
 
 def rejected_faces(view: View, reason: Rejection, limit: int) -> FaceList:
     total = view.snapshot.counted("rejected").get(reason, 0)
     rows = _first(view, "faces", _SHOWN, "rejected", reason, min(limit, total))
-    return FaceList(total=total, faces=[Face(**row) for row in rows])
+    return FaceList(total=total, faces=[Face.of(row) for row in rows])
 
 
 def failed_photos(view: View, reason: Failure, limit: int) -> FailedPhotos:

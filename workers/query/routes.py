@@ -17,7 +17,7 @@ from index.store.notifications import photos_in
 from index.store.view import View
 from index.upkeep.erasure import Target
 from schemas.api import MAX_LISTED, MAX_PREFIXES, Accepted, ErrorBody, Face, FaceList, FailedPhotos, Identity
-from schemas.errors import InputError, PhotoError, TooLargeError
+from schemas.errors import InputError, PhotoError, TooLargeError, UnconfirmedError
 from schemas.options import Failure, Rejection
 from schemas.results import Comparison, FaceResult, QueryResult, Receipt, SearchResults
 from schemas.settings import MAX_K
@@ -32,6 +32,7 @@ _SMALL_BODY, _FEW_HITS = 64 << 10, 500  # larger ones are parsed or written off 
 _EVENT = {"Records": [{"s3": {"bucket": {"name": "photos"}, "object": {"key": "staff/ana+lima/1.jpg"}}}]}
 
 Limit = Annotated[int, Query(ge=1, le=MAX_LISTED)]
+Force = Annotated[bool, Query(description="Also erase copies of the faces that have another identity.")]
 
 router = APIRouter(prefix="/v1", responses={"4XX": {"model": ErrorBody}, "5XX": {"model": ErrorBody}})
 
@@ -97,7 +98,7 @@ async def compare(request: Request, fmr: Annotated[float | None, Query(gt=0, lt=
 
 @router.get("/faces/{id}")
 def face(request: Request, id: str) -> Face:
-    return Face(**records.stored_face(_view(request), id)[1])
+    return Face.of(records.stored_face(_view(request), id)[1])
 
 
 @router.get("/faces/{id}/crop", response_class=Response, responses={200: {"content": {"image/jpeg": {}}}})
@@ -145,21 +146,23 @@ def failures(request: Request, reason: Failure, limit: Limit = 50) -> FailedPhot
 
 
 @router.delete("/faces/{id}")
-def erase_face(request: Request, id: str) -> Receipt:
+def erase_face(request: Request, id: str, force: Force = False) -> Receipt:
     """Erase a face and its copies. Needs an admin key."""
-    return _erase(request, Target(faces=[id]), "such face")
+    return _erase(request, Target(faces=[id], confirmed=force), "such face")
 
 
 @router.delete("/identities/{name:path}")
-def erase_identity(request: Request, name: str) -> Receipt:
+def erase_identity(request: Request, name: str, force: Force = False) -> Receipt:
     """Erase every face of an identity. Needs an admin key."""
-    return _erase(request, Target(identities=list(filter(None, [identity_name(name)]))), "such identity")
+    return _erase(
+        request, Target(identities=list(filter(None, [identity_name(name)])), confirmed=force), "such identity"
+    )
 
 
 @router.delete("/photos")
-def erase_photo(request: Request, uri: str) -> Receipt:
+def erase_photo(request: Request, uri: str, force: Force = False) -> Receipt:
     """Erase every face in a photo. Needs an admin key."""
-    return _erase(request, Target(photos=[uri]), "such photo")
+    return _erase(request, Target(photos=[uri], confirmed=force), "such photo")
 
 
 @router.post(
@@ -196,7 +199,10 @@ def _record(request: Request, faces: Iterable[str]) -> None:
 
 
 def _erase(request: Request, target: Target, what: str) -> Receipt:
-    return _service(request).erase(target, what, lambda faces: _record(request, faces))
+    try:
+        return _service(request).erase(target, what, lambda faces: _record(request, faces))
+    except UnconfirmedError as error:
+        raise UnconfirmedError(f"{error} Add force=true to go ahead.") from None
 
 
 async def _answer(request: Request, results: list[QueryResult]) -> Response:

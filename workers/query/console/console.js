@@ -50,7 +50,7 @@ function showHits(face) {
         element("b", {}, `${hit.score.toFixed(3)} ${hit.match ? "match" : "no match"}`),
         element("span", {}, hit.identity ?? "unlabelled"),
         path(hit.photo),
-        hit.copies ? element("small", {}, `and ${hit.copies.length} more of the same picture`) : null,
+        hit.copies ? element("small", {}, `and ${hit.copy_count} more of the same picture`) : null,
       ),
     ),
   );
