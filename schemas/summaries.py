@@ -1,6 +1,6 @@
 """What commands and flows report of their work and of a gallery. These shapes are the public interface."""
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from schemas.options import Quality
 from schemas.results import Threshold
@@ -165,7 +165,7 @@ class Status(Threshold):
     failures: dict[str, int]
     rejections: dict[str, int]
     erasures_purged: bool
-    vanished_sources: list[str] = []  # only the command looks; a query worker need not see the photos
+    vanished_sources: list[str] = Field(default_factory=list)  # a query worker, which need not see photos, gives none
 
 
 class DemoAnswer(BaseModel):

@@ -9,6 +9,6 @@ from workers.cluster.runtime import connected
 
 @pytest.fixture(scope="module")
 def local_ray():
-    """Its actors can import the tests, whose faulty sources they are sent."""
+    """One Ray for a module's runs, which would otherwise each start their own. Its actors can import the tests."""
     with mock.patch.dict(os.environ, PYTHONPATH=str(Path(__file__).parents[2])), connected():
         yield
