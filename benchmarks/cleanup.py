@@ -24,9 +24,9 @@ from PIL import Image
 from benchmarks.commands import facedex, measured
 from benchmarks.index import store
 from benchmarks.synthetic import BLOCK, Faces, unit
-from index.store.importing import import_rows
-from index.store.job import Job
-from index.store.objects import open_objects
+from index.gallery.importing import import_rows
+from index.objects.opening import open_objects
+from index.tables.job import Job
 from tests.galleries import rows_of
 
 PLANTED = 500

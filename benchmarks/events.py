@@ -35,17 +35,17 @@ from benchmarks.commands import FACEDEX, facedex, measured
 from benchmarks.faults import s3_root
 from benchmarks.index import timed
 from flows.events import ingest_events
-from index.store.job import Job
-from index.store.keys import keys_of
-from index.store.log import Log
-from index.store.objects import open_objects
-from index.store.segments import Edit, write_segment
-from index.upkeep.compaction import compact
+from index.log.commits import Log
+from index.objects.opening import open_objects
+from index.tables.compaction import compact
+from index.tables.job import Job
+from index.tables.keys import keys_of
+from index.tables.segments import Edit, write_segment
 from schemas.settings import Settings
 from schemas.tables import PHOTOS, table_of
 from tests import servers
 from workers.cluster import runtime
-from workers.enrolment import ensure_gallery
+from workers.models.gallery_pack import ensure_gallery
 
 BURST = 2000
 KEYS = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test", "AWS_DEFAULT_REGION": "us-east-1"}

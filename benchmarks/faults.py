@@ -24,11 +24,11 @@ import pyarrow.parquet as pq
 import ray
 
 from benchmarks.commands import FACEDEX, facedex
-from index.store.job import Job
-from index.store.keys import content_hash
-from index.store.leases import read_leases
-from index.store.objects import open_objects
-from index.upkeep.erasure import Target, erase
+from index.gallery.erasure import Target, erase
+from index.log.leases import read_leases
+from index.objects.opening import open_objects
+from index.tables.job import Job
+from index.tables.keys import content_hash
 from tests import servers
 from workers.cluster import runtime
 

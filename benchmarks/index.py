@@ -20,15 +20,15 @@ import pyarrow as pa
 
 from benchmarks.commands import facedex, measured
 from benchmarks.synthetic import BLOCK, Faces
+from index.gallery.importing import import_rows
+from index.log.commits import Log
+from index.objects.opening import open_gallery, open_objects
 from index.search.ranking import exact
 from index.search.searcher import Searcher
-from index.store.importing import import_rows
-from index.store.job import Job
-from index.store.log import Log
-from index.store.objects import open_objects
-from index.store.parquet import list_column, vectors_of
-from index.store.view import View
-from index.upkeep.compaction import compact
+from index.tables.compaction import compact
+from index.tables.job import Job
+from index.tables.parquet import list_column, vectors_of
+from index.tables.view import View
 from schemas.log import Recipe
 from schemas.settings import Settings
 
@@ -60,7 +60,7 @@ class Data:
         self.real = np.empty((0, dimension), np.float32)
         self.mated = self.generator.mated_probes(MATED)[1]
         if real:
-            view = View.open(real)
+            view = View.latest(open_gallery(Settings.load(gallery=real)))
             rows = pa.concat_tables(view.searchable(view.stretches(), ["identity", "embedding"]))
             rows = rows.filter(rows["identity"].is_valid())
             _, firsts, counts = np.unique(rows["identity"].to_pylist(), return_index=True, return_counts=True)
@@ -102,9 +102,9 @@ def measure_facedex(folder, data, truth, build):
     if build:
         summary, _, peak = measured("reindex", "--gallery", gallery, "--full")
         print(f"full build: {summary}, peak {peak / 1e9:.2f} GB", flush=True)
-    view = View.open(gallery)
+    view = View.latest(open_gallery(Settings.load(gallery=gallery)))
     release = view.snapshot.release
-    searcher = Searcher(view, Settings.load().cache)
+    searcher = Searcher(view)
     found, seconds = timed(searcher.nearest, data.queries, K, rounds=3)
     firsts = found.faces["photo"].take(found.ranking.rows[: len(truth), 0]).to_pylist()
     agreement = np.mean(np.array(firsts, int) == truth)

@@ -21,6 +21,8 @@ import cv2
 import numpy as np
 
 from benchmarks.peers import PEERS
+from index.objects.opening import open_gallery
+from schemas.settings import Settings
 from workers.vision.geometry import overlaps
 
 CORES = os.cpu_count()
@@ -39,7 +41,7 @@ def photo_sets(data):
 
 def facedex(photos, models):
     from flows.ingest import ingest
-    from index.store.view import View
+    from index.tables.view import View
 
     def run(some):
         with tempfile.TemporaryDirectory() as folder:
@@ -53,7 +55,7 @@ def facedex(photos, models):
             summary = ingest.fn(str(source), f"{folder}/gallery", str(models / "mobilefacenet"))
             seconds = time.perf_counter() - started
             assert summary.photos_embedded == len(some)
-            view, boxes = View.open(f"{folder}/gallery"), [[] for _ in some]
+            view, boxes = View.latest(open_gallery(Settings.load(gallery=f"{folder}/gallery"))), [[] for _ in some]
             for rows in view.scan("faces", ["photo", "box", "rejected"]):
                 for row in rows.to_pylist():
                     if row["rejected"] != "too_small":  # the peers have no other filter

@@ -24,10 +24,11 @@ import numpy as np
 from PIL import Image, ImageFilter, ImageOps
 
 from benchmarks.commands import facedex
-from index.store.view import View
+from index.objects.opening import open_gallery
+from index.tables.view import View
 from schemas.settings import Settings
-from workers.query.opening import open_searcher
-from workers.query.probes import Probes
+from workers.service.opening import open_searcher
+from workers.service.probes import Probes
 
 NOISE = np.random.default_rng(0)
 
@@ -101,7 +102,9 @@ def galleries(folder, pack, enrolled, others, scenes):
     facedex("ingest", photos, "--labels", "folders", "--model", pack, "--quality", "off", "--gallery", folder / "poor")
     facedex("export", folder / "faces.parquet", "--gallery", folder / "poor")
     facedex("import", folder / "faces.parquet", "--gallery", folder / "imported")
-    return [View.open(str(folder / name)) for name in ("usual", "poor", "imported")]
+    return [
+        View.latest(open_gallery(Settings.load(gallery=str(folder / name)))) for name in ("usual", "poor", "imported")
+    ]
 
 
 def first_hits(views, vectors, settings):

@@ -26,14 +26,14 @@ import psutil
 from benchmarks.commands import facedex, own_memory
 from benchmarks.index import timed
 from benchmarks.synthetic import Faces
+from index.objects.opening import open_gallery, open_objects
 from index.search.searcher import Searcher
-from index.store.job import Job
-from index.store.objects import open_objects
-from index.store.view import View
+from index.tables.job import Job
+from index.tables.view import View
 from schemas.log import Change
 from schemas.settings import Settings
 from tests import servers
-from workers.enrolment import model_of
+from workers.models.gallery_pack import model_of
 from workers.vision.packs import find_pack
 
 VECTORS = "/v1/search/vectors"
@@ -78,7 +78,7 @@ def throughput(port, bodies, clients, seconds=5):
 
 
 def latencies(port, gallery, queries, bodies, photos):
-    ask, searcher = Client(port), Searcher(View.open(gallery), Settings.load().cache)
+    ask, searcher = Client(port), Searcher(View.latest(open_gallery(Settings.load(gallery=gallery))))
     here, there = [], []
     for at in range(0, 1000, 200):  # in turns, since the machine's speed drifts
         here += [timed(searcher.search, query[None], 10, 0.01)[1] for query in queries[at : at + 200]]

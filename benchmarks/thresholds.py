@@ -11,11 +11,13 @@ import sys
 import numpy as np
 import pyarrow as pa
 
-from index.search.calibration import measure
-from index.search.matching import Matcher
-from index.search.thresholds import score_at, stretch
-from index.store.parquet import vectors_of
-from index.store.view import View
+from index.matching.calibration import measure
+from index.matching.matcher import Matcher
+from index.matching.thresholds import score_at, stretch
+from index.objects.opening import open_gallery
+from index.tables.parquet import vectors_of
+from index.tables.view import View
+from schemas.settings import Settings
 
 RATE = 0.01
 SPLITS = 5
@@ -49,7 +51,7 @@ def split(vectors, people, size, labelled, seed, model, pack):
 
 
 def main(gallery):
-    view = View.open(gallery)
+    view = View.latest(open_gallery(Settings.load(gallery=gallery)))
     rows = pa.concat_tables(view.searchable(view.stretches(), ["identity", "photo", "embedding"])).sort_by("photo")
     rows = rows.filter(rows["identity"].is_valid())
     vectors = vectors_of(rows, view.snapshot.recipe.dimension)

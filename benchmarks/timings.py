@@ -21,9 +21,9 @@ from benchmarks.commands import FACEDEX, measured
 from benchmarks.index import store, timed
 from benchmarks.serving import Client
 from benchmarks.synthetic import BLOCK, Faces
-from index.store.job import Job
-from index.store.objects import open_objects
-from index.store.parquet import list_column
+from index.objects.opening import open_objects
+from index.tables.job import Job
+from index.tables.parquet import list_column
 from tests import servers
 
 

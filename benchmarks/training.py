@@ -23,13 +23,13 @@ from schemas.settings import Settings
 from workers.cluster.mapping import cluster_map
 from workers.learning.dataset import Dataset, split
 from workers.learning.embedding import MainFaces, Shot
+from workers.learning.fine_tuning import Tuner, embedded
 from workers.learning.hard_cases import spoiled
 from workers.learning.pack_writing import describe
 from workers.learning.protocols import by_person
-from workers.learning.tuning import Tuner, embedded
 from workers.learning.validation import scores_of
+from workers.vision.devices import open_engine
 from workers.vision.embedder import Embedder
-from workers.vision.engine import open_engine
 from workers.vision.packs import find_pack
 
 

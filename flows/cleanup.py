@@ -6,17 +6,20 @@ from functools import partial
 
 from prefect import flow
 
-from flows.running import as_tasks, report
-from index.store.blobs import prune_cache, prune_scratch
-from index.store.log import Log
-from index.store.objects import Objects, open_objects
+from flows.runtime.command import run_as_command
+from flows.runtime.steps import as_tasks, report
+from index.log.commits import Log
+from index.log.leases import read_leases
+from index.objects.blobs import prune_cache, prune_scratch
+from index.objects.interface import Objects
+from index.objects.opening import open_gallery
 from index.upkeep.cleaning import clean, rehearse
 from schemas.errors import UnconfirmedError
 from schemas.settings import Settings
 from schemas.summaries import CleanupSummary
 from workers.cluster.mapping import cluster_map, on_every_node
-from workers.enrolment import missing_regions
-from workers.likeness import same_picture
+from workers.models.gallery_pack import missing_regions
+from workers.service.same_picture import same_picture
 
 _WORTH_A_LOCAL_RAY = 20_000_000  # faces; fewer are searched in this process, whose threads keep the cores busy
 
@@ -35,7 +38,7 @@ def cleanup(
     """
     started = time.monotonic()
     settings = Settings.load(gallery=gallery, unseen_for=unseen_for, grace=grace)
-    objects = open_objects(settings.gallery)
+    objects = open_gallery(settings)
     snapshot = Log(objects).require()
     regions = missing_regions(snapshot, settings)
     if dry_run:
@@ -59,12 +62,9 @@ def require_retention_done(summary: CleanupSummary) -> CleanupSummary:
 
 
 def _prune(objects: Objects) -> None:
-    cache = Settings.load().cache
-    prune_cache(objects, Log(objects).require().release.blobs, cache)
-    prune_scratch(objects, cache)
+    prune_cache(objects, Log(objects).require().release.blobs)
+    prune_scratch(objects, partial(read_leases, objects))
 
 
 if __name__ == "__main__":
-    from flows.cli.app import main
-
-    main("cleanup")
+    run_as_command("cleanup")

@@ -9,13 +9,14 @@ from pathlib import Path
 
 from flows.ingest import ingest
 from flows.reindex import reindex
-from flows.running import start
+from flows.runtime.steps import start
+from index.objects.opening import open_gallery
 from index.search.searcher import Searcher
-from index.store.view import View
+from index.tables.view import View
 from schemas.options import Quality
 from schemas.settings import Settings
 from schemas.summaries import DemoAnswer, DemoSummary
-from workers.query.probes import Probes, search_photos
+from workers.service.probes import Probes, search_photos
 from workers.vision.weights import cached, in_package
 
 _ENROLLED = 5  # photos of each person; one more is held out
@@ -32,10 +33,10 @@ def run_demo(gallery: str | None) -> DemoSummary:
         ingested = start(ingest, str(photos / "enrolled"), settings.gallery, "dlib", "folders", Quality.STANDARD)
         indexed = start(reindex, settings.gallery)
 
-        view = View.open(settings.gallery)
+        view = View.latest(open_gallery(settings))
         held_out = sorted((photos / "held-out").iterdir())
         names = list(map(str, held_out))
-        search = partial(Searcher(view, settings.cache).search, k=1, fpir=settings.fpir)
+        search = partial(Searcher(view).search, k=1, fpir=settings.fpir)
         results = search_photos(names, Probes(view.snapshot.recipe, settings).of_files(names), search)
 
     answers = []

@@ -12,7 +12,7 @@ import flows.cleanup
 import flows.events
 import flows.ingest
 import flows.reindex
-from flows.running import require_server
+from flows.runtime.steps import require_server
 from schemas.errors import UsageError
 from schemas.settings import Settings, duration
 from schemas.summaries import CleanupSummary, IngestSummary, ReindexSummary

@@ -6,15 +6,15 @@ from functools import lru_cache
 from prefect import flow
 
 from flows.ingest import synchronise
-from flows.running import report
-from index.store import inbox
-from index.store.job import Job
-from index.store.labels import Labels
-from index.store.objects import open_objects
-from index.store.sources import Source
+from flows.runtime.steps import report
+from index.objects.opening import open_gallery
+from index.sources import inbox
+from index.sources.labels import Labels
+from index.sources.source import Source
+from index.tables.job import Job
 from schemas.settings import Settings
 from schemas.summaries import IngestSummary
-from workers.enrolment import gallery_pack
+from workers.models.gallery_pack import gallery_pack
 
 _PHOTOS_A_BATCH = 10_000
 
@@ -28,7 +28,7 @@ def ingest_events(
     Without `index`, a long tail is left to the caller.
     """
     settings = Settings.load(gallery=gallery, warm_actors=True)
-    watched, objects = Source(source, settings.gallery), open_objects(settings.gallery)
+    watched, objects = Source(source, settings.gallery), open_gallery(settings)
     hints, hinted = inbox.take(objects, _PHOTOS_A_BATCH)
     only = sorted(filter(watched.may_hold, {*hinted, *(photos or ())}))
     with Job(objects) as job:

@@ -11,25 +11,27 @@ from typing import TYPE_CHECKING
 
 from prefect import flow
 
-from flows.progress import progress
-from flows.running import in_flight, report, step
-from flows.upkeep import Upkeep
-from index.store.job import Job
-from index.store.labels import Labels
-from index.store.log import Log
-from index.store.objects import Objects, open_objects
-from index.store.pending import Pending, PendingPhoto
-from index.store.sources import Source
-from index.upkeep.deletion import remove_missing
+from flows.runtime.command import run_as_command
+from flows.runtime.housekeeping import Upkeep
+from flows.runtime.progress import progress
+from flows.runtime.steps import in_flight, report, step
+from index.gallery.deletion import remove_missing
+from index.log.commits import Log
+from index.objects.interface import Objects
+from index.objects.opening import open_gallery
+from index.sources.labels import Labels
+from index.sources.pending import Pending, PendingPhoto
+from index.sources.source import Source
+from index.tables.job import Job
 from schemas.options import Device, Quality
 from schemas.settings import Settings
 from schemas.summaries import IngestSummary
-from workers.cluster.batches import Assignment, Backlog, BatchResult
-from workers.cluster.ledger import Ledger, summary_of
-from workers.enrolment import adopt_settings, ensure_gallery
+from workers.ingest.batches import Assignment, Backlog, BatchResult
+from workers.ingest.ledger import Ledger, summary_of
+from workers.models.gallery_pack import adopt_settings, ensure_gallery
 
 if TYPE_CHECKING:
-    from workers.cluster.photo_actors import PhotoActors
+    from workers.ingest.actors import PhotoActors
 
 _UNMATCHED_SHOWN = 10
 
@@ -70,7 +72,7 @@ def prepare(source: str, settings: Settings, may_be_empty: bool) -> tuple[Source
     """Check all that can be checked, and only then make the gallery if there is none."""
     # Only a run that a user has started takes a vanished source for an empty one; a scheduled one may meet a lost disk.
     photos = Source(source, settings.gallery, may_be_gone=settings.allow_deletions and not may_be_empty)
-    objects = open_objects(settings.gallery)
+    objects = open_gallery(settings)
     photos.check(may_be_empty or Log(objects).latest() is not None)  # its photos may all have been deleted
     photos.check_readable()
     names = Labels(settings.labels, photos.prefix)
@@ -118,7 +120,7 @@ def _work_through(pending: Pending, assignment: Assignment, ledger: Ledger, upke
     # A run with nothing to do never loads Ray. A gallery's first has work, so Ray starts while a bucket is listed.
     if (snapshot.table("photos") or not assignment.source.is_remote) and not first():
         return
-    from workers.cluster.photo_actors import photo_actors
+    from workers.ingest.actors import photo_actors
 
     def photos_in_all() -> float:
         return sum(each.size if each.last else math.inf for each in first())
@@ -135,6 +137,4 @@ def _work_through(pending: Pending, assignment: Assignment, ledger: Ledger, upke
 
 
 if __name__ == "__main__":
-    from flows.cli.app import main
-
-    main("ingest")
+    run_as_command("ingest")

@@ -7,25 +7,25 @@ from functools import partial
 
 from prefect import flow
 
-from flows.progress import progress
-from flows.running import as_tasks, report
+from flows.runtime.progress import progress
+from flows.runtime.steps import as_tasks, report
+from index.build.release import make_release
+from index.matching.calibration import calibrate
+from index.objects.blobs import require_whole
+from index.objects.opening import open_gallery
 from index.parallel import MapFunction, in_parts
-from index.search.build import make_release
-from index.search.calibration import calibrate
-from index.store import receipts
-from index.store.blobs import require_whole
-from index.store.job import Job
-from index.store.objects import open_objects
-from index.store.view import Stretch, View
+from index.sources.photo_files import photo_exists
+from index.tables import finished_steps
+from index.tables.job import Job
+from index.tables.view import Stretch, View
 from schemas.errors import InputError
 from schemas.log import Change, Recipe, Release, Snapshot, TableFile
 from schemas.options import Device
 from schemas.settings import Settings
 from schemas.summaries import MigrateSummary
 from workers.cluster.mapping import cluster_map
-from workers.enrolment import model_of, pack_regions
-from workers.photo_files import photo_exists
-from workers.reembedding import Reembedding
+from workers.models.gallery_pack import model_of, pack_regions
+from workers.models.reembedding import Reembedding
 from workers.vision.packs import find_pack
 from workers.vision.pipeline import Pipeline
 
@@ -40,7 +40,7 @@ def migrate(model: str, gallery: str | None = None, device: Device | None = None
     started = time.monotonic()
     settings = Settings.load(gallery=gallery, device=device)
     pack = find_pack(model)
-    with Job(open_objects(settings.gallery)) as job, cluster_map(least_tasks=_TASKS_WORTH_A_RAY) as run:
+    with Job(open_gallery(settings)) as job, cluster_map(least_tasks=_TASKS_WORTH_A_RAY) as run:
         changed = job.head.fingerprint != pack.fingerprint()
         if changed:
             _refuse(_absent(job.view))
@@ -51,7 +51,7 @@ def migrate(model: str, gallery: str | None = None, device: Device | None = None
                 as_tasks(run),
                 settings,
             )
-            receipts.forget(job.objects, receipts.ALL)
+            finished_steps.forget(job.objects, finished_steps.ALL)
     faces = job.head.faces + job.head.copies
     summary = MigrateSummary(
         model=pack.name, faces_embedded=faces * changed, seconds=round(time.monotonic() - started, 2)
@@ -110,7 +110,7 @@ def _with_vectors(snapshot: Snapshot) -> list[TableFile]:
 
 
 def _replacing(snapshot: Snapshot, staged: list[TableFile]) -> Change:
-    return Change(added=tuple(staged), removed=tuple(file.name for file in _with_vectors(snapshot)))
+    return Change(added=tuple(staged), removed=tuple(file.name for file in _with_vectors(snapshot)), rewrites=True)
 
 
 def _absent(view: View) -> Iterator[str]:

@@ -4,15 +4,16 @@ import math
 
 from prefect import flow
 
-from flows.running import as_tasks, report, step
-from index.search.build import build_release
-from index.search.calibration import recalibrate
-from index.store.job import Job
-from index.store.objects import open_objects
+from flows.runtime.command import run_as_command
+from flows.runtime.steps import as_tasks, report, step
+from index.build.release import build_release
+from index.matching.calibration import recalibrate
+from index.objects.opening import open_gallery
+from index.tables.job import Job
 from schemas.settings import Settings
 from schemas.summaries import ReindexSummary
 from workers.cluster.mapping import cluster_map
-from workers.enrolment import missing_regions, pack_regions
+from workers.models.gallery_pack import missing_regions, pack_regions
 
 _WORTH_A_LOCAL_RAY = 500_000  # faces; fewer are indexed in less time than Ray saves
 
@@ -21,7 +22,7 @@ _WORTH_A_LOCAL_RAY = 500_000  # faces; fewer are indexed in less time than Ray s
 def reindex(gallery: str | None = None, full: bool = False, shard_size: int | None = None) -> ReindexSummary:
     """Index the faces that are new since the last release, or with `full` all of them afresh."""
     settings = Settings.load(gallery=gallery, shard_size=shard_size)
-    with Job(open_objects(settings.gallery)) as job:
+    with Job(open_gallery(settings)) as job:
         faces = job.head.faces - (0 if full else job.head.release.faces)
         with cluster_map(least_tasks=2 if faces >= _WORTH_A_LOCAL_RAY else math.inf) as run:
             summary = build_release(job, as_tasks(run), full, settings.shard_size)
@@ -32,6 +33,4 @@ def reindex(gallery: str | None = None, full: bool = False, shard_size: int | No
 
 
 if __name__ == "__main__":
-    from flows.cli.app import main
-
-    main("reindex")
+    run_as_command("reindex")

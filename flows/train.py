@@ -8,21 +8,21 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from index.store.keys import content_hash
+from index.tables.keys import content_hash
 from schemas.errors import InputError, UsageError
 from schemas.learning import TrainOptions, TrainSummary
 from schemas.options import Device, Loss, Tune
 from schemas.settings import Settings
 from workers.cluster.mapping import cluster_map
-from workers.enrolment import gallery_pack, snapshot_or_blank
 from workers.learning.dataset import Dataset, split
+from workers.learning.fine_tuning import Tuner, embedded
 from workers.learning.metrics import stranger_scores
 from workers.learning.pack_writing import describe, describe_strangers
 from workers.learning.protocols import by_person
-from workers.learning.tuning import Tuner, embedded
 from workers.learning.validation import scores_of
+from workers.models.gallery_pack import gallery_pack, snapshot_or_blank
+from workers.vision.devices import chosen_device, open_engine
 from workers.vision.embedder import Embedder
-from workers.vision.engine import chosen_device, open_engine
 from workers.vision.packs import find_pack
 
 _TASKS_WORTH_A_RAY = 8

@@ -16,7 +16,7 @@ import psutil
 from prefect.settings import get_current_settings
 
 from flows.deployments import schedules
-from flows.janitor import Janitor, stop
+from flows.runtime.janitor import Janitor, stop
 from schemas.errors import FacedexError
 from schemas.settings import Settings
 from schemas.summaries import Addresses

@@ -2,9 +2,9 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, model_validator
 
 from schemas.options import Quality
 
@@ -119,7 +119,7 @@ class Release(Record):
 
 
 class Calibration(Record):
-    """How scores between different people are distributed; see index/search/thresholds.py."""
+    """How scores between different people are distributed; see index/matching/thresholds.py."""
 
     basis: Literal["labels", "gallery", "pack"]
     centre: float
@@ -155,6 +155,7 @@ class Change(Record):
 
     added: tuple[TableFile, ...] = ()
     removed: tuple[str, ...] = ()
+    rewrites: bool = False  # the added files hold the rows of the removed ones, so no row is new and none has died
     serials: int = 0  # how many this change uses up
     counts: dict[str, int] = {}
     recipe: Recipe | None = None
@@ -174,6 +175,14 @@ class Commit(Record):
     time: float
     change: Change
     retired: tuple[str, ...] = ()  # files that the snapshot before had, and the one after has not
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_1(cls, fields: Any) -> Any:
+        """Format 1 has no `rewrites`. There, exactly the changes that removed files were rewrites."""
+        if fields.get("format") == 1 and fields["change"].get("removed"):
+            return {**fields, "change": {**fields["change"], "rewrites": True}}
+        return fields
 
 
 class Snapshot(Record):

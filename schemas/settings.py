@@ -1,7 +1,8 @@
 """Typed settings: flags over FACEDEX_* variables over defaults."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
@@ -11,6 +12,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from schemas.errors import UsageError
 from schemas.options import Device, Quality
+from schemas.privacy import cluster_address
 
 MAX_K = 1000
 
@@ -28,6 +30,20 @@ def duration(value: str) -> timedelta:
 
 
 Duration = Annotated[timedelta, BeforeValidator(lambda value: duration(value) if isinstance(value, str) else value)]
+
+
+@dataclass(frozen=True)
+class NodeCache:
+    """The cache folder of the machine that this is used on. Sent to a cluster's node, it becomes that node's own."""
+
+    path: Path
+
+    def __reduce__(self) -> tuple[Callable[..., "NodeCache"], tuple[Path, ...]]:
+        return (_own_cache, ()) if cluster_address() else (NodeCache, (self.path,))
+
+
+def _own_cache() -> NodeCache:
+    return Settings.load().node_cache
 
 
 class Settings(BaseSettings):
@@ -75,6 +91,10 @@ class Settings(BaseSettings):
     k: int = Field(10, ge=1, le=MAX_K)
     fpir: float = Field(0.01, gt=0, lt=1)
     fmr: float = Field(0.001, gt=0, lt=1)
+
+    @property
+    def node_cache(self) -> NodeCache:
+        return NodeCache(self.cache.absolute())
 
     @classmethod
     def load(cls, **flags: Any) -> Self:

@@ -16,6 +16,7 @@ import pyarrow.parquet as pq
 
 from flows.cli.app import main
 from schemas.options import Device
+from schemas.settings import Settings
 
 FACEDEX = str(Path(sys.executable).with_name("facedex"))
 
@@ -85,8 +86,8 @@ def contents(folder):
 @contextmanager
 def in_this_process():
     """Ingests run the actors' code in this process, which saves starting Ray and loading the networks each time."""
-    from workers.cluster import photo_actors
-    from workers.cluster.photo_worker import PhotoWorker
+    from workers.ingest import actors as photo_actors
+    from workers.ingest.worker import PhotoWorker
 
     turn = threading.Lock()
 
@@ -97,7 +98,7 @@ def in_this_process():
                 return getattr(_workers[recipe.model], method)(*arguments)
 
         if recipe.model not in _workers:
-            _workers[recipe.model] = PhotoWorker(recipe, settings.model, Device.CPU)
+            _workers[recipe.model] = PhotoWorker(recipe, settings.model, Device.CPU, Settings.load().cache)
         yield photo_actors.PhotoActors(SimpleNamespace(size=1, call=call, wait_until_started=None), 60)
 
     with mock.patch.object(photo_actors, "photo_actors", here):

@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import uuid
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import settings
@@ -10,7 +11,7 @@ from hypothesis import settings
 import schemas  # noqa: F401  (the telemetry switches, before boto3, Ray or Prefect load)
 from schemas.options import Device
 from tests import servers
-from workers.vision.engine import chosen_device
+from workers.vision.devices import chosen_device
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
@@ -147,3 +148,12 @@ def no_ray():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and chosen_device(Device.AUTO) is Device.CPU:
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="module")
+def local_ray():
+    """One Ray for a module's runs, which would otherwise each start their own. Its actors can import the tests."""
+    from workers.cluster.runtime import connected
+
+    with mock.patch.dict(os.environ, PYTHONPATH=str(Path(__file__).parents[1])), connected():
+        yield

@@ -6,16 +6,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from index.search.build import build_release
+from index.build.release import build_release
+from index.gallery.importing import import_rows
+from index.log.commits import Log
+from index.objects.opening import open_gallery
 from index.search.searcher import Searcher
-from index.store.importing import import_rows
-from index.store.job import Job
-from index.store.keys import keys_of
-from index.store.log import Log
-from index.store.objects import open_objects
-from index.store.parquet import list_column
-from index.store.segments import Edit, write_segment
-from index.store.view import View
+from index.tables.job import Job
+from index.tables.keys import keys_of
+from index.tables.parquet import list_column
+from index.tables.segments import Edit, write_segment
+from index.tables.view import View
 from schemas.log import Recipe
 from schemas.settings import Settings
 
@@ -39,7 +39,7 @@ def vector_file(path, vectors, **options):
 
 
 def create(uri, dimension=8):
-    objects = open_objects(uri)
+    objects = open_gallery(Settings.load(gallery=uri))
     Log(objects).create(Recipe(dimension=dimension))
     return objects
 
@@ -65,11 +65,11 @@ def build(objects, run=map, **options):
 
 
 def view_of(objects):
-    return View.open(objects.uri)
+    return View.latest(open_gallery(Settings.load(gallery=objects.uri)))
 
 
 def searcher(objects):
-    return Searcher(view_of(objects), Settings.load().cache)
+    return Searcher(view_of(objects))
 
 
 def live(objects, table="faces", column="photo"):

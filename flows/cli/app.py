@@ -53,8 +53,7 @@ def _options(
     pass
 
 
-def main(command: str | None = None) -> None:
-    """`command` is given by `python -m flows.NAME`."""
+def main() -> None:
     # Importing Prefect makes very many lasting objects. Collecting among them, then and at exit, slows a short run.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
@@ -64,7 +63,7 @@ def main(command: str | None = None) -> None:
         logger.handlers, logger.propagate = [handler], False
         logger.setLevel(logging.INFO)
     try:
-        app([command, *sys.argv[1:]] if command else None, prog_name="facedex")
+        app(prog_name="facedex")
     except FacedexError as error:
         print(f"facedex: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)

@@ -34,12 +34,12 @@ def label(
     json: Json = False,
 ) -> None:
     """Set, rename or merge identities. A later ingest does not undo this."""
-    from index.store.aliases import rules_of
-    from index.store.job import Job
-    from index.store.labels import identity_name
-    from index.store.objects import open_objects
-    from index.store.view import View
-    from index.upkeep.labelling import forget_rule, label_faces, rename_identity
+    from index.gallery.labelling import forget_rule, label_faces, rename_identity
+    from index.objects.opening import open_gallery, open_objects
+    from index.sources.labels import identity_name
+    from index.sources.rules import rules_of
+    from index.tables.job import Job
+    from index.tables.view import View
     from schemas.settings import Settings
 
     if sum(map(bool, (face, identity, rules, forget))) != 1:
@@ -51,7 +51,7 @@ def label(
         raise UsageError("--as needs a name. To remove a person, use `facedex erase`.")
     location = Settings.load(gallery=gallery).gallery
     if rules:
-        show(rules_of(View.open(location)), json)
+        show(rules_of(View.latest(open_gallery(Settings.load(gallery=location)))), json)
         return
     with Job(open_objects(location)) as job, _confirmed_by_yes():
         if face:
@@ -79,15 +79,15 @@ def erase(
     """Remove people from answers now, and for good. `cleanup` then purges their bytes."""
     if sum(map(bool, (identity, photo, face, like))) != 1:
         raise UsageError("Give one of --identity, --photo, --face and --like.")
-    from index.store.audit import audit_command
-    from index.store.job import Job
-    from index.store.labels import identity_name
-    from index.store.objects import open_objects
-    from index.store.sources import spellings
-    from index.upkeep import erasure
+    from index.gallery import erasure
+    from index.gallery.audit import audit_command
+    from index.objects.opening import open_gallery
+    from index.sources.labels import identity_name
+    from index.sources.source import spellings
+    from index.tables.job import Job
     from schemas.settings import Settings
-    from workers.query.erasing import receipt_for, require_found
-    from workers.query.opening import open_searcher
+    from workers.service.erasing import receipt_for, require_found
+    from workers.service.opening import open_searcher
 
     settings = Settings.load(gallery=gallery, model=model, device=device, fpir=fpir)
     if like:
@@ -98,7 +98,7 @@ def erase(
             return
         face = [hit.face_id for hit in hits]
     target = erasure.Target([identity_name(identity)] if identity else [], spellings(photo or ""), face or [], yes)
-    with Job(open_objects(settings.gallery)) as job:
+    with Job(open_gallery(settings)) as job:
         with _confirmed_by_yes():
             erased = erasure.erase(job, target)
         require_found(erased, f"identity {identity!r}" if identity else f"photo {photo}" if photo else "such face")
@@ -132,7 +132,7 @@ def cleanup(
     """Fold duplicates, review labels, purge erased and replaced faces, and delete unused files."""
     from flows.cleanup import cleanup as flow
     from flows.cleanup import require_retention_done
-    from flows.running import start
+    from flows.runtime.steps import start
 
     summary = start(flow, gallery, dry_run, unseen_for, grace, yes)
     show(summary, json)
@@ -147,13 +147,13 @@ def check(gallery: Gallery = None, json: Json = False) -> None:
     """Verify every file against the log."""
     from concurrent.futures import ThreadPoolExecutor
 
-    from index.store.objects import open_objects
+    from index.objects.opening import open_gallery
     from index.upkeep.checking import check_gallery
     from schemas.settings import Settings
 
     settings = Settings.load(gallery=gallery)
     with ThreadPoolExecutor() as threads:
-        summary = check_gallery(open_objects(settings.gallery), threads.map)
+        summary = check_gallery(open_gallery(settings), threads.map)
     show(summary, json)
     if not summary.ok:
         raise GalleryError(f"The gallery has {len(summary.problems)} problem(s).")
@@ -168,12 +168,13 @@ def _confirmed_by_yes() -> Iterator[None]:
 
 
 def _lookalikes(photo: str, settings: "Settings") -> list["Hit"]:
-    from index.store.view import View
-    from workers.query.erasing import lookalikes
-    from workers.query.opening import open_searcher
-    from workers.query.probes import Probes, main_vector
+    from index.objects.opening import open_gallery
+    from index.tables.view import View
+    from workers.service.erasing import lookalikes
+    from workers.service.opening import open_searcher
+    from workers.service.probes import Probes, main_vector
 
-    view = View.open(settings.gallery)
+    view = View.latest(open_gallery(settings))
     (faces,) = Probes(view.snapshot.recipe, settings).of_files([photo])
     with open_searcher(view, settings) as searcher:
         vector = main_vector(photo, faces)

@@ -75,7 +75,7 @@ def _evaluate(
     report: Path | None,
     json: bool,
 ) -> None:
-    from flows.evaluation import evaluator_for
+    from flows.evaluate import evaluator_for
     from schemas.settings import Settings
     from workers.learning.report import write_report
 

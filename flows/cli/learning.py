@@ -60,6 +60,6 @@ def migrate(
 ) -> None:
     """Embed the gallery's faces again with another pack, keeping ids, labels and erasures."""
     from flows.migrate import migrate as flow
-    from flows.running import start
+    from flows.runtime.steps import start
 
     show(start(flow, model, gallery, device), json)

@@ -41,15 +41,15 @@ def search(
     if bool(photos) == bool(vectors):
         raise UsageError("Give either photos or --vectors FILE.npy.")
     from index.search.filters import Filter
-    from index.store.labels import identity_name
-    from index.store.sources import spellings
+    from index.sources.labels import identity_name
+    from index.sources.source import spellings
     from schemas.results import SearchResults
     from schemas.settings import Settings
 
     settings = Settings.load(gallery=gallery, model=model, device=device, k=k, fpir=fpir, server=server)
     only = Filter(tuple(map(identity_name, identity or ())), spellings(prefix))
     if server or (settings.server and not gallery):
-        from workers.query.client import search_remotely
+        from workers.service.remote import search_remotely
 
         results = search_remotely(settings, photos or [], vectors, only, per_identity)
     else:
@@ -71,29 +71,31 @@ def compare(
     json: Json = False,
 ) -> None:
     """Say whether the main faces of two photos are the same person. Needs no gallery."""
-    from index.search.calibration import matcher_for
-    from index.store.objects import open_objects
-    from index.store.view import View
+    from index.matching.calibration import matcher_for
+    from index.objects.opening import open_gallery
+    from index.tables.view import View
     from schemas.settings import Settings
-    from workers.enrolment import snapshot_or_blank
-    from workers.query.probes import Probes, compare_photos
+    from workers.models.gallery_pack import snapshot_or_blank
+    from workers.service.probes import Probes, compare_photos
 
     settings = Settings.load(gallery=gallery, model=model, device=device, fmr=fmr)
     snapshot = snapshot_or_blank(settings)
     probes = Probes(snapshot.recipe, settings)
-    matcher = matcher_for(View(open_objects(settings.gallery), snapshot), probes.poor_regions)
+    matcher = matcher_for(View(open_gallery(settings), snapshot), probes.poor_regions)
     show(compare_photos((a, b), probes.of_files((a, b)), matcher, settings.fmr), json)
 
 
 def status(gallery: Gallery = None, fpir: Fpir = None, json: Json = False) -> None:
     """Show counts, the model, the index and the match threshold."""
-    from index.status import gallery_status
-    from index.store.vanished import vanished_folders
-    from index.store.view import View
+    from index.gallery.status import gallery_status
+    from index.sources.vanished import vanished_folders
+    from index.tables.view import View
     from schemas.settings import Settings
 
     settings = Settings.load(gallery=gallery, fpir=fpir)
-    view = View.open(settings.gallery)
+    from index.objects.opening import open_gallery
+
+    view = View.latest(open_gallery(settings))
     found = gallery_status(view, settings.fpir)
     found.vanished_sources = vanished_folders(view)
     show(found, json)
@@ -111,9 +113,9 @@ def export(
     json: Json = False,
 ) -> None:
     """Write the live faces, or photos, to one Parquet file."""
-    from index.store.exporting import export_table
-    from index.store.objects import open_objects
-    from index.store.view import View
+    from index.gallery.exporting import export_table
+    from index.objects.opening import open_objects
+    from index.tables.view import View
     from schemas.settings import Settings
 
     with View.held(open_objects(Settings.load(gallery=gallery).gallery)) as view:
@@ -123,20 +125,21 @@ def export(
 def _search_here(
     settings: "Settings", photos: list[str], vectors: Path | None, only: "Filter", per_identity: bool
 ) -> list["QueryResult"]:
-    from index.store.audit import audit_command, matched
-    from index.store.vectors import read_npy
-    from index.store.view import View
+    from index.gallery.audit import audit_command, matched
+    from index.gallery.vectors import read_npy
+    from index.objects.opening import open_gallery
+    from index.tables.view import View
     from schemas.results import QueryResult
-    from workers.query.opening import open_searcher
+    from workers.service.opening import open_searcher
 
-    view = View.open(settings.gallery)
+    view = View.latest(open_gallery(settings))
     with open_searcher(view, settings) as searcher:
         run = partial(searcher.search, k=settings.k, fpir=settings.fpir, only=only, per_identity=per_identity)
         if vectors:
             faces = run(read_npy(vectors, view.snapshot.recipe.dimension))
             results = [QueryResult(query=f"{vectors.name}[{row}]", faces=[face]) for row, face in enumerate(faces)]
         else:
-            from workers.query.probes import Probes, search_photos
+            from workers.service.probes import Probes, search_photos
 
             results = search_photos(photos, Probes(view.snapshot.recipe, settings).of_files(photos), run)
     audit_command(view.objects, "search", matched(face for result in results for face in result.faces))

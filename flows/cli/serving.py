@@ -13,7 +13,7 @@ from flows.cli.options import DeviceFlag, Gallery, Json, LabelsFlag, Model, Qual
 from flows.cli.output import show
 
 if TYPE_CHECKING:
-    from index.store.sources import Source
+    from index.sources.source import Source
     from schemas.settings import Settings
 
 Host = Annotated[str | None, Option(help="Default: 127.0.0.1. Any other than loopback needs keys.")]
@@ -69,7 +69,7 @@ def intake(
     json: Json = False,
 ) -> None:
     """Ingest changes as they happen: from a folder, from FACEDEX_SQS_URL, and from the query worker's webhook."""
-    from flows.intake.running import Intake
+    from flows.intake.process import Intake
     from schemas.summaries import Addresses
 
     with _until_stopped():
@@ -93,9 +93,9 @@ def _prepared(
 ) -> tuple["Source", "Settings"]:
     """Make or check the gallery, and put the flags in the environment, where flow runs and children find them."""
     from flows.ingest import prepare
-    from index.store.job import Job
+    from index.tables.job import Job
     from schemas.settings import Settings
-    from workers.enrolment import adopt_settings
+    from workers.models.gallery_pack import adopt_settings
 
     settings = Settings.load(gallery=gallery, model=model, quality=quality, **flags)
     photos, _, objects = prepare(source, settings, may_be_empty=True)

@@ -45,7 +45,7 @@ def ingest(
 ) -> None:
     """Add the new and changed photos under a folder or an S3 prefix, and take out those that are gone."""
     from flows.ingest import ingest as flow
-    from flows.running import start
+    from flows.runtime.steps import start
 
     show(start(flow, source, gallery, model, labels, quality, min_face, device, allow_deletions or None), json)
 
@@ -60,7 +60,7 @@ def import_vectors(
     json: Json = False,
 ) -> None:
     """Add vectors that were made elsewhere."""
-    from flows import importing
+    from flows import import_vectors as importing
     from schemas.settings import Settings
 
     show(importing.import_vectors(file, Settings.load(gallery=gallery, model=model)), json)
@@ -77,12 +77,12 @@ def reindex(
 ) -> None:
     """Build and publish a release of the index."""
     if plan:
-        from flows.sizing import sizing
         from schemas.settings import Settings
+        from workers.service.plans import sizing
 
         show(sizing(plan, Settings.load(gallery=gallery, shard_size=shard_size)), json)
         return
     from flows.reindex import reindex as flow
-    from flows.running import start
+    from flows.runtime.steps import start
 
     show(start(flow, gallery, full, shard_size), json)

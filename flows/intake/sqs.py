@@ -5,12 +5,12 @@ import re
 import time
 from typing import Any
 
+from index.objects.aws import aws_client, aws_errors
+from index.objects.interface import Objects
 from index.parallel import in_parts
-from index.store import inbox
-from index.store.aws import aws_client, aws_errors
-from index.store.notifications import photos_in
-from index.store.objects import Objects
-from index.store.sources import Source
+from index.sources import inbox
+from index.sources.notifications import photos_in
+from index.sources.source import Source
 from schemas.errors import InputError
 
 _MOST_MESSAGES, _MOST_SECONDS = 1000, 0.5  # in one batch

@@ -10,7 +10,7 @@ from pathlib import Path
 import watchfiles
 
 from flows.intake.mounts import Mounts
-from index.store.sources import Source
+from index.sources.source import Source
 
 _QUIET_SECONDS = 0.25  # a file that changed more recently than this is still being copied
 _STEP_MS = 50

@@ -1,1 +1,1 @@
-"""Planning, building and searching the index. The only FAISS importer."""
+"""Searching a release and the tail."""

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from index.store.parquet import nulls
-from index.store.records import Row
-from index.store.text import composed
+from index.tables.parquet import nulls
+from index.tables.records import Row
+from index.text import composed
 from schemas.arrays import Mask
 from schemas.results import MAX_COPIES
 

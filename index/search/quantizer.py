@@ -10,7 +10,7 @@ import faiss
 import numpy as np
 
 from index.search import gpu
-from index.search.plan import CODED_DIMENSIONS, FLAT_ASSIGNMENT_LISTS, SUBQUANTIZERS
+from index.search.sizing import CODED_DIMENSIONS, FLAT_ASSIGNMENT_LISTS, SUBQUANTIZERS
 from schemas.arrays import Floats, Ints
 
 SAMPLE_A_LIST = 32

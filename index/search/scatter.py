@@ -7,11 +7,10 @@ from index.search.filters import Filter
 from index.search.ranking import Neighbours
 from index.search.searcher import Searcher
 from index.search.shard_set import ShardSet
-from index.store.view import View
+from index.tables.view import View
 from schemas.arrays import Floats, Ints
 from schemas.log import Shard
 from schemas.readability import Readability
-from schemas.settings import Settings
 
 _HELD_BYTES = 1 << 30  # of codes, in one process
 
@@ -19,7 +18,7 @@ _HELD_BYTES = 1 << 30  # of codes, in one process
 def upkeep_searcher(view: View, run: MapFunction) -> Searcher:
     shards = view.snapshot.release.shards
     parts = list(in_parts_of(shards, [shard.memory for shard in shards], _HELD_BYTES))
-    return Searcher(view, Settings.load().cache, _Scattered(view, run, parts) if len(parts) > 1 else None)
+    return Searcher(view, _Scattered(view, run, parts) if len(parts) > 1 else None)
 
 
 @dataclass(frozen=True)
@@ -32,6 +31,6 @@ class _Scattered:
         view = self.view  # so that the task does not carry `self.run` along
 
         def search_part(shards: list[Shard]) -> Neighbours:
-            return ShardSet(view, shards, Settings.load().cache).search(queries, k, only, died, readability)
+            return ShardSet(view, shards).search(queries, k, only, died, readability)
 
         return Neighbours.merged(list(self.run(search_part, self.parts)), k)

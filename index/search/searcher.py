@@ -1,20 +1,19 @@
 """Searching a snapshot: the release's shards and the tail, less what is dead."""
 
 import copy
-from pathlib import Path
 from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 import pyarrow as pa
 
+from index.matching.matcher import Matcher, raised
+from index.matching.thresholds import stretch
 from index.search.filters import EVERYTHING, Filter
-from index.search.matching import Matcher, raised
 from index.search.ranking import Neighbours
 from index.search.shard_set import NO_SERIALS, ShardSet
 from index.search.tail import Tail, faces_since
-from index.search.thresholds import stretch
-from index.store.keys import distinct
-from index.store.view import View
+from index.tables.keys import distinct
+from index.tables.view import View
 from schemas.arrays import Floats, Ints, Mask
 from schemas.readability import Readability
 from schemas.results import FaceResult, Hit
@@ -59,13 +58,13 @@ class _Judged(NamedTuple):
 class Searcher:
     """Never changes, so it is safe to use from several threads."""
 
-    def __init__(self, view: View, cache: Path, shards: Shards | None = None, matcher: Matcher | None = None) -> None:
+    def __init__(self, view: View, shards: Shards | None = None, matcher: Matcher | None = None) -> None:
         """`shards` searches the release's shards if they are not to be loaded into this process."""
         self.view, self.snapshot = view, view.snapshot
         self.matcher = matcher or Matcher.of(view)
         self.release = release = view.snapshot.release
         self.tail = Tail(faces_since(view, release.covers))
-        self._shards = shards or (ShardSet(view, release.shards, cache) if release.shards else None)
+        self._shards = shards or (ShardSet(view, release.shards) if release.shards else None)
         self._died = NO_SERIALS
         self.is_remote = shards is not None
 
@@ -75,8 +74,7 @@ class Searcher:
         later._died = distinct(self._died, died)
         if view.snapshot.fingerprint == self.snapshot.fingerprint:
             later.view, later.snapshot, later.matcher = view, view.snapshot, self.matcher.after(view)
-            news = View(view.objects, view.snapshot)
-            news.dead = died  # no other death can concern a row this new
+            news = View(view.objects, view.snapshot, died)  # no other death can concern a row this new
             later.tail = self.tail.after(faces_since(news, self.snapshot.next_serial), died)
         else:  # it cannot take another model's faces, but must still lose its own
             later.tail = self.tail.after([], died)

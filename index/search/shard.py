@@ -8,26 +8,24 @@ import mmap
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import faiss
 import numpy as np
 import pyarrow as pa
 
+from index.objects.blobs import local_blob, verified_blob
+from index.objects.interface import Objects
 from index.parallel import MapFunction
 from index.search import gpu
 from index.search.quantizer import Quantizer
 from index.search.ranking import Ranking, best, exact, merged
-from index.store.blobs import local_blob, verified_blob
-from index.store.keys import among
-from index.store.objects import Objects
-from index.store.parquet import live_rows, vectors_of
-from index.store.view import Stretch, View
+from index.tables.keys import among
+from index.tables.parquet import live_rows, vectors_of
+from index.tables.view import Stretch, View
 from schemas.arrays import Floats, Ints, Mask
 from schemas.errors import DamagedIndexError
 from schemas.log import Blob, Shard
-from schemas.settings import Settings
 from schemas.tables import HITS
 
 Batch = tuple[pa.Table, Floats]  # some faces, as HITS, and their vectors
@@ -41,15 +39,15 @@ def batches_in(view: View, stretches: Iterable[Stretch]) -> Iterator[Batch]:
         yield rows.select(HITS.names), vectors_of(rows, view.snapshot.recipe.dimension)
 
 
-def shard_faces(objects: Objects, shard: Shard, cache: Path) -> pa.Table:
+def shard_faces(objects: Objects, shard: Shard) -> pa.Table:
     with _reading(objects):
-        return pa.ipc.open_file(pa.memory_map(str(local_blob(objects, shard.rows, cache)))).read_all()
+        return pa.ipc.open_file(pa.memory_map(str(local_blob(objects, shard.rows)))).read_all()
 
 
-def verify(objects: Objects, blobs: Iterable[Blob], cache: Path) -> None:
+def verify(objects: Objects, blobs: Iterable[Blob]) -> None:
     """Raises DamagedIndexError unless every byte of these index files is as it was written."""
     for blob in blobs:
-        verified_blob(objects, blob, cache)
+        verified_blob(objects, blob)
 
 
 def live_counts(objects: Objects, dead: Ints, shards: Sequence[Shard], run: MapFunction) -> list[int]:
@@ -58,25 +56,24 @@ def live_counts(objects: Objects, dead: Ints, shards: Sequence[Shard], run: MapF
 
 def _count_live(objects: Objects, dead: Ints, shard: Shard) -> int:
     """Damage here could pass a dead row for a live one, and a purge would then leave it."""
-    cache = Settings.load().cache
-    verify(objects, [shard.rows], cache)
-    return int(live_rows(shard_faces(objects, shard, cache), dead).sum())
+    verify(objects, [shard.rows])
+    return int(live_rows(shard_faces(objects, shard), dead).sum())
 
 
 class OpenShard:
     """A shard with its codes in memory, and its other files mapped. It is safe to search from several threads."""
 
-    def __init__(self, objects: Objects, shard: Shard, dimension: int, cache: Path) -> None:
+    def __init__(self, objects: Objects, shard: Shard, dimension: int) -> None:
         self.size, self._objects = shard.faces, objects
         self._half = half_codec(dimension)
-        with local_blob(objects, shard.vectors, cache).open("rb") as file:
+        with local_blob(objects, shard.vectors).open("rb") as file:
             self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         self._records = np.frombuffer(self._map, record_type(dimension))
         self._on_gpu: Any = None
         self._decoded: tuple[Ints | None, list[tuple[Floats, Ints]]] = None, []
-        self.faces = shard_faces(objects, shard, cache)
+        self.faces = shard_faces(objects, shard)
         with _reading(objects):  # FAISS cannot map fast-scan codes
-            self.codes: Any = shard.codes and faiss.read_index(str(local_blob(objects, shard.codes, cache)))
+            self.codes: Any = shard.codes and faiss.read_index(str(local_blob(objects, shard.codes)))
 
     def move_to_gpu(self, quantizer: Quantizer) -> None:
         with gpu.lock:

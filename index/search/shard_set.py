@@ -4,21 +4,20 @@ import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import faiss
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
+from index.objects.blobs import local_blob
 from index.search import gpu
 from index.search.filters import Filter
 from index.search.quantizer import Quantizer
 from index.search.ranking import Neighbours, Ranking, merged
 from index.search.shard import Lists, OpenShard
-from index.store.blobs import local_blob
-from index.store.keys import distinct
-from index.store.view import View
+from index.tables.keys import distinct
+from index.tables.view import View
 from schemas.arrays import Floats, Ints, Mask
 from schemas.log import Shard
 from schemas.readability import NO_PENALTIES, Readability
@@ -34,14 +33,14 @@ NO_SERIALS: Ints = np.empty(0, np.int64)
 
 
 class ShardSet:
-    def __init__(self, view: View, shards: Sequence[Shard], cache: Path) -> None:
+    def __init__(self, view: View, shards: Sequence[Shard]) -> None:
         release = view.snapshot.release
         self._dead_at_first = view.dead
         self._last_dead = 0, view.dead
         self._tuning = release.tuning
-        self._quantizer = release.training and Quantizer.load(local_blob(view.objects, release.training.file, cache))
+        self._quantizer = release.training and Quantizer.load(local_blob(view.objects, release.training.file))
         with ThreadPoolExecutor(_PARALLEL_LOADS) as threads:
-            opening = partial(OpenShard, view.objects, dimension=view.snapshot.recipe.dimension, cache=cache)
+            opening = partial(OpenShard, view.objects, dimension=view.snapshot.recipe.dimension)
             self._shards = list(threads.map(opening, shards))
         if self._quantizer and gpu.available():
             for shard in self._shards:

@@ -10,8 +10,8 @@ import pyarrow as pa
 from index.search.filters import Filter
 from index.search.ranking import Neighbours, exact
 from index.search.shard import Batch, batches_in
-from index.store.parquet import live_rows
-from index.store.view import View
+from index.tables.parquet import live_rows
+from index.tables.view import View
 from schemas.arrays import Floats, Ints, Mask
 from schemas.readability import Readability
 from schemas.tables import HITS

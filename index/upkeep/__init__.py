@@ -1,1 +1,1 @@
-"""Keeping a gallery true: labels, deletions, erasure, duplicates, compaction and checks."""
+"""Cleanup's steps, and check."""

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
 
+from index.log.commits import Log
+from index.objects.blobs import fault_in
+from index.objects.interface import Objects
 from index.parallel import MapFunction
 from index.search.shard import live_counts
-from index.store.blobs import fault_in
-from index.store.log import Log
-from index.store.objects import Objects
-from index.store.segments import tally
-from index.store.view import View
+from index.tables.segments import tally
+from index.tables.view import View
 from schemas.errors import GalleryError
 from schemas.log import Blob, Snapshot, TableFile, TableName
 from schemas.summaries import CheckSummary

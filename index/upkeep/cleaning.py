@@ -4,17 +4,17 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
+from index.build.release import build_release
+from index.gallery.audit import merge_audit
+from index.gallery.deletion import expire_deleted
+from index.log import leases
+from index.matching.calibration import recalibrate
+from index.objects.interface import Objects
+from index.objects.overlay import Overlay
 from index.parallel import MapFunction
-from index.search.build import build_release
-from index.search.calibration import recalibrate
-from index.search.plan import EXACT_BELOW
-from index.store import leases
-from index.store.audit import merge_audit
-from index.store.job import Job
-from index.store.objects import Objects
-from index.store.overlay import Overlay
-from index.upkeep.compaction import compact
-from index.upkeep.deletion import expire_deleted
+from index.search.sizing import EXACT_BELOW
+from index.tables.compaction import compact
+from index.tables.job import Job
 from index.upkeep.duplicates import SamePicture
 from index.upkeep.examination import examine
 from index.upkeep.purge import purge

@@ -10,16 +10,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from index.matching.matcher import Matcher
+from index.matching.thresholds import cautious
 from index.search.filters import Filter
-from index.search.matching import Matcher
 from index.search.searcher import Searcher
-from index.search.thresholds import cautious
-from index.store import copies
-from index.store.draft import Draft
-from index.store.parquet import vectors_of
-from index.store.records import Row
-from index.store.segments import Edit
-from index.store.view import View
+from index.tables import copies
+from index.tables.draft import Draft
+from index.tables.parquet import vectors_of
+from index.tables.records import Row
+from index.tables.segments import Edit
+from index.tables.view import View
 from schemas.arrays import Floats, Ints
 from schemas.log import Snapshot
 

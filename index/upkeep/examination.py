@@ -8,10 +8,10 @@ import pyarrow as pa
 
 from index.parallel import MapFunction, in_parts, in_parts_of
 from index.search.scatter import upkeep_searcher
-from index.store.job import Job
-from index.store.keys import among
-from index.store.parquet import ints, kept
-from index.store.view import Stretch, View, holding
+from index.tables.job import Job
+from index.tables.keys import among
+from index.tables.parquet import ints, kept
+from index.tables.view import Stretch, View, holding
 from index.upkeep.duplicates import SamePicture, fold, in_series, likely_copies
 from index.upkeep.review import Review
 from schemas.log import Change, Examined

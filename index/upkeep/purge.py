@@ -5,15 +5,15 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 
+from index.build.planning import MOST_DEAD
+from index.build.release import build_release
 from index.parallel import MapFunction, in_parts
-from index.search.build import build_release
-from index.search.layout import MOST_DEAD
 from index.search.shard import live_counts
-from index.store.job import Job
-from index.store.keys import among
-from index.store.parquet import serials_in
-from index.store.view import View, holding
-from index.upkeep.compaction import rewritten
+from index.tables.compaction import rewritten
+from index.tables.job import Job
+from index.tables.keys import among
+from index.tables.parquet import serials_in
+from index.tables.view import View, holding
 from schemas.arrays import Ints
 from schemas.errors import DamagedIndexError
 from schemas.log import Change, Purge, Shard, Snapshot, TableFile
@@ -40,7 +40,9 @@ def purge(job: Job, run: MapFunction, shard_size: int | None) -> Counter[str]:
             return None  # another job has published copies of old rows
         spent = [file.name for file in head.table("dead") if among(serials_in(job.objects, [file]), dead).all()]
         return Change(
-            removed=tuple(spent), purge=Purge(covers=start.version, version=head.version + 1, time=time.time())
+            removed=tuple(spent),
+            rewrites=True,
+            purge=Purge(covers=start.version, version=head.version + 1, time=time.time()),
         )
 
     while True:
@@ -93,7 +95,11 @@ def _purge_files(job: Job, run: MapFunction, dead: Ints, most_dead: float, clean
         for file in set(replaced) - set(head.files):  # another job has merged it
             del replaced[file]
         added = tuple(file for new in replaced.values() for file in new)
-        return job.derived(Change(added=added, removed=tuple(file.name for file in replaced))) if replaced else None
+        return (
+            job.derived(Change(added=added, removed=tuple(file.name for file in replaced), rewrites=True))
+            if replaced
+            else None
+        )
 
     job.publish(swap)
     return len(replaced)

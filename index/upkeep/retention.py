@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from index.gallery.audit import AuditLog, matched_since
+from index.gallery.erasure import Target, erase
 from index.parallel import in_parts
-from index.store.audit import AuditLog, matched_since
-from index.store.job import Job
-from index.store.keys import among, distinct, keys_of
-from index.store.parquet import kept, nulls
-from index.store.view import View
-from index.upkeep.erasure import Target, erase
+from index.tables.job import Job
+from index.tables.keys import among, distinct, keys_of
+from index.tables.parquet import kept, nulls
+from index.tables.view import View
 from schemas.errors import UnconfirmedError
 
 _IDENTITIES_AT_ONCE = 1000

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
+from index.matching.matcher import raised
 from index.search.filters import Filter
-from index.search.matching import raised
 from index.search.searcher import Searcher
-from index.store.parquet import ints, kept, nulls, vectors_of
+from index.tables.parquet import ints, kept, nulls, vectors_of
 from schemas.arrays import Floats, Ints
 from schemas.summaries import Misfit, SamePerson
 

@@ -5,10 +5,13 @@ from collections.abc import Container
 from datetime import timedelta
 from typing import NamedTuple
 
-from index.store import audit, inbox, leases, receipts
-from index.store.job import Job
-from index.store.log import Log
-from index.store.objects import Objects
+from index.gallery import audit
+from index.log import leases
+from index.log.commits import Log
+from index.objects.interface import Objects
+from index.sources import inbox
+from index.tables import finished_steps
+from index.tables.job import Job
 from schemas.log import Change, Lease, Snapshot
 
 _DATA = "data/"
@@ -28,7 +31,7 @@ def sweep(job: Job, grace: timedelta) -> Swept:
     start = job.head
     erasing = start.erased > start.swept
     if erasing or not grace:
-        receipts.forget(objects, receipts.ALL)
+        finished_steps.forget(objects, finished_steps.ALL)
         inbox.forget_set_aside(objects)
     # In this order, a job that is not among the leases has either ended, or writes and reads nothing listed here.
     stored = [entry.key for entry in objects.entries(_DATA)]
@@ -36,7 +39,7 @@ def sweep(job: Job, grace: timedelta) -> Swept:
     abandoned = [holder for holder, lease in held.items() if leases.is_abandoned(lease)]
     running = {holder: lease for holder, lease in held.items() if holder not in abandoned}
     horizon = min([start.version, *(lease.version for lease in running.values())])
-    spared = receipts.named_files(objects)
+    spared = finished_steps.named_files(objects)
 
     def unneeded() -> tuple[list[str], int]:
         job.catch_up()
@@ -50,7 +53,7 @@ def sweep(job: Job, grace: timedelta) -> Swept:
         doomed, oldest = unneeded()
     for key in (*doomed, *map(leases.lease_key, abandoned)):
         objects.delete(key)
-    for prefix in (_DATA, audit.PREFIX, inbox.PREFIX, leases.PREFIX, receipts.ALL):
+    for prefix in (_DATA, audit.PREFIX, inbox.PREFIX, leases.PREFIX, finished_steps.ALL):
         objects.drop_history(prefix, lambda: tuple(f"{_DATA}{holder}/" for holder in leases.read_leases(objects)))
     if erasing and start.swept < start.purge.covers and oldest >= start.purge.version:
         job.publish(lambda _: Change(swept=start.purge.covers))
@@ -63,7 +66,7 @@ def make_room(objects: Objects, grace: timedelta) -> int:
 
     With no commit to revoke a silent job, only the jobs whose processes are known to be gone lose their files.
     """
-    receipts.forget(objects, receipts.ALL)
+    finished_steps.forget(objects, finished_steps.ALL)
     start = Log(objects).require()
     stored = [entry.key for entry in objects.entries(_DATA)]
     running = {holder: lease for holder, lease in leases.read_leases(objects).items() if not leases.has_died(lease)}

@@ -19,14 +19,14 @@ import pytest
 from flows.deployments import EVENT
 from flows.events import ingest_events
 from flows.intake import sqs
-from flows.intake.running import Intake
+from flows.intake.process import Intake
 from flows.intake.watching import changed_photos
-from flows.running import start as start_flow
-from index.store import inbox
-from index.store.log import Log
-from index.store.notifications import photos_in
-from index.store.objects import open_objects
-from index.store.sources import Source
+from flows.runtime.steps import start as start_flow
+from index.log.commits import Log
+from index.objects.opening import open_objects
+from index.sources import inbox
+from index.sources.notifications import photos_in
+from index.sources.source import Source
 from schemas.errors import InputError, StorageError
 from schemas.settings import Settings
 from tests import servers

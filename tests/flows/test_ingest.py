@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageFilter
 
-from index.store.objects import open_objects
+from index.objects.opening import open_objects
 from tests.command import contents, exported, refusal, result, run
 from tests.photos import astronaut, encoded, folder_of_people, portrait, save, scene
 

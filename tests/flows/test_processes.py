@@ -10,8 +10,8 @@ import httpx
 import psutil
 import pytest
 
-from index.store.log import Log
-from index.store.objects import open_objects
+from index.log.commits import Log
+from index.objects.opening import open_objects
 from tests import servers
 from tests.command import FACEDEX, refusal, result, result_of_process, start
 from tests.galleries import live

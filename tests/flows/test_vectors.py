@@ -8,12 +8,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from index.search.build import build_release
-from index.store.log import Log
-from index.store.objects import open_objects
-from index.store.view import View
+from index.build.release import build_release
+from index.log.commits import Log
+from index.objects.opening import open_gallery, open_objects
+from index.tables.view import View
 from schemas.errors import StorageError
 from schemas.log import Model, Recipe
+from schemas.settings import Settings
 from tests.command import refusal, result, result_of_process, run
 from tests.galleries import random_vectors, rows_of, vector_file
 from tests.servers import wait_until
@@ -74,7 +75,7 @@ def test_other_tools_column_types_are_taken(kind):
     ],
 )
 def test_one_bad_vector_changes_nothing(imported, monkeypatch, last, cause):
-    monkeypatch.setattr("index.store.vector_file._ROWS_AT_ONCE", 2)
+    monkeypatch.setattr("index.gallery.vector_file._ROWS_AT_ONCE", 2)
     pq.write_table(pa.table({"photo": list("abcde"), "embedding": [*VECTORS[:4].tolist(), last]}), "bad.parquet")
     before = result("status")
     for flags in ((), ("--gallery", "new")):
@@ -100,13 +101,13 @@ def test_files_that_are_not_vectors_are_explained(imported):
 def test_a_long_tail_is_indexed_unasked_while_the_writer_goes_on(monkeypatch):
     def slowly(job, run):
         first_seen.append(job.head.faces)
-        wait_until(lambda: View.open(job.objects.uri).snapshot.faces == 150, 20)
+        wait_until(lambda: View.latest(open_gallery(Settings.load(gallery=job.objects.uri))).snapshot.faces == 150, 20)
         return build_release(job, run)
 
     first_seen = []
     monkeypatch.setenv("FACEDEX_MAX_TAIL", "50")
-    monkeypatch.setattr("index.store.vector_file._ROWS_AT_ONCE", 30)
-    monkeypatch.setattr("index.search.build.build_release", slowly)
+    monkeypatch.setattr("index.gallery.vector_file._ROWS_AT_ONCE", 30)
+    monkeypatch.setattr("index.build.release.build_release", slowly)
     result("import", vector_file(Path("v.parquet"), random_vectors(150)))
     status = result("status")
     assert (status["faces"], status["shards"], status["unindexed_faces"]) == (150, 1, 150 - first_seen[-1])
@@ -115,11 +116,11 @@ def test_a_long_tail_is_indexed_unasked_while_the_writer_goes_on(monkeypatch):
 
 def test_a_failure_of_that_indexing_fails_the_writer(monkeypatch):
     def failing_once(job, run):
-        monkeypatch.setattr("index.search.build.build_release", build_release)
+        monkeypatch.setattr("index.build.release.build_release", build_release)
         raise StorageError("No space left on device.")
 
     monkeypatch.setenv("FACEDEX_MAX_TAIL", "10")
-    monkeypatch.setattr("index.search.build.build_release", failing_once)
+    monkeypatch.setattr("index.build.release.build_release", failing_once)
     assert "No space" in refusal("import", vector_file(Path("v.parquet"), VECTORS))
 
 

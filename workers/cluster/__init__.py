@@ -1,1 +1,1 @@
-"""Ray start-up and the actors. The only Ray importer."""
+"""Ray: starting or joining it, tasks and actors. The only Ray importer."""

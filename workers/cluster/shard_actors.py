@@ -8,19 +8,18 @@ from functools import partial
 
 import ray
 
+from index.objects.blobs import prune_cache
 from index.search.filters import Filter
-from index.search.plan import fits
 from index.search.ranking import Neighbours
 from index.search.shard import verify
 from index.search.shard_set import ShardSet
-from index.store.blobs import prune_cache
-from index.store.view import View
+from index.search.sizing import fits
+from index.tables.view import View
 from schemas.arrays import Floats, Ints
 from schemas.errors import ClusterError
 from schemas.log import Shard
 from schemas.privacy import cluster_address
 from schemas.readability import Readability
-from schemas.settings import Settings
 from workers.cluster import runtime
 from workers.cluster.pool import Actor, ActorLostError
 
@@ -87,9 +86,8 @@ def _grouped(shards: Sequence[Shard], count: int) -> list[list[Shard]]:
 
 
 def _load(view: View, dead: Ints, shards: list[Shard], verified: bool) -> ShardSet:
-    view.dead = dead  # a replacement may start after the files that listed them are gone
-    cache = Settings.load().cache
-    prune_cache(view.objects, view.snapshot.release.blobs, cache)
+    view = View(view.objects, view.snapshot, dead)  # a replacement may start after the files that listed them are gone
+    prune_cache(view.objects, view.snapshot.release.blobs)
     if verified:
-        verify(view.objects, (blob for shard in shards for blob in shard.blobs), cache)
-    return ShardSet(view, shards, cache)
+        verify(view.objects, (blob for shard in shards for blob in shard.blobs))
+    return ShardSet(view, shards)

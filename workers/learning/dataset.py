@@ -15,7 +15,7 @@ from schemas.errors import InputError
 from schemas.options import Device, Quality, Rejection
 from workers.learning.embedding import Shot, bytes_of
 from workers.learning.metrics import stranger_scores
-from workers.pipelines import loaded_pipeline
+from workers.models.loaded import loaded_pipeline
 from workers.vision.embedder import FEEDS, crops_for
 from workers.vision.geometry import Detections
 from workers.vision.packs import Layout

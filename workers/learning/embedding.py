@@ -13,7 +13,7 @@ from schemas.arrays import Floats, Ints, Mask
 from schemas.errors import InputError
 from schemas.options import Device, Quality
 from workers.learning.hard_cases import spoiled
-from workers.pipelines import loaded_pipeline
+from workers.models.loaded import loaded_pipeline
 from workers.vision.pipeline import Faces
 from workers.vision.quality import LIMITS
 

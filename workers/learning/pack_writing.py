@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from index.search.thresholds import stretch
+from index.matching.thresholds import stretch
 from schemas.arrays import Floats
 from workers.learning.joint_bayes import Head
 from workers.vision.packs import Layout

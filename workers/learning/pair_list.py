@@ -4,7 +4,7 @@ import csv
 from pathlib import Path
 from typing import NamedTuple
 
-from index.store.text import read_text
+from index.text import read_text
 from schemas.errors import InputError
 
 

@@ -8,13 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from index.parallel import MapFunction
-from index.store.sources import Source
+from index.sources.source import Source
 from schemas.arrays import Floats, Ints, Mask
 from schemas.errors import InputError
 from schemas.learning import HardCase, IdentifyScores, PairScores
 from schemas.options import Device
 from schemas.readability import PoorRegions
-from workers.enrolment import model_of
 from workers.learning.embedding import MainFaces, Shot
 from workers.learning.hard_cases import HARD_CASES
 from workers.learning.joint_bayes import JointBayes
@@ -22,6 +21,7 @@ from workers.learning.metrics import cross_validated, roc, true_rates
 from workers.learning.pair_list import Pair
 from workers.learning.ranks import Distractors, Ranks, Watchlist, rank_probes
 from workers.learning.report import Curve, Findings, Mistake
+from workers.models.gallery_pack import model_of
 from workers.vision.packs import find_pack
 
 _FOLDS = 10

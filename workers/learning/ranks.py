@@ -7,10 +7,10 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from index.search.calibration import SAMPLE, measure
-from index.search.matching import raised
-from index.search.strangers import fit_strangers
-from index.search.thresholds import score_at
+from index.matching.calibration import SAMPLE, measure
+from index.matching.matcher import raised
+from index.matching.strangers import fit_strangers
+from index.matching.thresholds import score_at
 from schemas.arrays import Floats, Ints, Mask
 from schemas.log import Model
 from schemas.readability import PoorRegions, Readability

@@ -1,1 +1,1 @@
-"""Answering searches and comparisons."""
+"""The HTTP API and the console."""

@@ -9,18 +9,18 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from index.log.commits import Log
+from index.log.leases import HeldLease
+from index.objects.blobs import local_blob, verified_blob
+from index.objects.opening import open_gallery
 from index.search.searcher import Searcher
-from index.store.blobs import local_blob, verified_blob
-from index.store.leases import HeldLease
-from index.store.log import Log
-from index.store.objects import open_objects
-from index.store.parquet import serials_in
-from index.store.view import View
+from index.tables.parquet import serials_in
+from index.tables.view import View
 from schemas.errors import FacedexError, UnavailableError
 from schemas.log import Snapshot
 from schemas.settings import Settings
-from workers.query.opening import open_searcher
-from workers.query.probes import Probes
+from workers.service.opening import open_searcher
+from workers.service.probes import Probes
 
 _POLL_SECONDS = 0.25
 _RETRY_SECONDS = 5  # after a release has failed to load
@@ -40,7 +40,7 @@ class LiveGallery:
     """A context manager. New faces and deaths are applied at once; a new release loads beside the old one."""
 
     def __init__(self, settings: Settings) -> None:
-        self.objects = open_objects(settings.gallery)
+        self.objects = open_gallery(settings)
         self._settings = settings
         self._log = Log(self.objects)
         self.head = self._log.require()
@@ -100,7 +100,7 @@ class LiveGallery:
             snapshot = snapshot.after(commit.change, commit.format)
         if commits:
             # From the commits and not the snapshot: a purge drops dead rows that the loaded shards may still have.
-            dead = (file for commit in commits if not commit.change.removed for file in commit.change.added)
+            dead = (file for commit in commits if not commit.change.rewrites for file in commit.change.added)
             died = serials_in(self.objects, (file for file in dead if file.table == "dead"))
             serving = serving._replace(searcher=serving.searcher.after(View(self.objects, snapshot), died))
         self._serving, self.head, self._read_at = serving, snapshot, started
@@ -145,7 +145,7 @@ class LiveGallery:
             return
         try:
             for blob in searcher.release.blobs:
-                if verified_blob(self.objects, blob, self._settings.cache).stat().st_ino != self._inodes[blob.name]:
+                if verified_blob(self.objects, blob).stat().st_ino != self._inodes[blob.name]:
                     self._damage = "An index file was replaced, and is being loaded again."
         except (FacedexError, OSError) as error:
             self._damage = "An index file is damaged. The worker's log says which."
@@ -156,7 +156,7 @@ class LiveGallery:
         with ExitStack() as stack:
             searcher = stack.enter_context(open_searcher(View(self.objects, snapshot), self._settings, verified=True))
             local = () if searcher.is_remote else searcher.release.blobs
-            inodes = {blob.name: local_blob(self.objects, blob, self._settings.cache).stat().st_ino for blob in local}
+            inodes = {blob.name: local_blob(self.objects, blob).stat().st_ino for blob in local}
             searcher.search(np.eye(1, snapshot.recipe.dimension, dtype=np.float32), 1, self._settings.fpir)
             serving = Serving(searcher, self._probes_for(snapshot))
             with self._turn:

@@ -9,23 +9,24 @@ from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel
 from starlette.concurrency import run_in_threadpool
 
+from index.gallery.audit import matched
+from index.gallery.erasure import Target
 from index.search.filters import Filter
-from index.store import inbox
-from index.store.audit import matched
-from index.store.labels import identity_name
-from index.store.notifications import photos_in
-from index.store.view import View
-from index.upkeep.erasure import Target
+from index.sources import inbox
+from index.sources.labels import identity_name
+from index.sources.notifications import photos_in
+from index.tables.view import View
 from schemas.api import MAX_LISTED, MAX_PREFIXES, Accepted, ErrorBody, Face, FaceList, FailedPhotos, Identity
 from schemas.errors import InputError, PhotoError, TooLargeError, UnconfirmedError
 from schemas.options import Failure, Rejection
 from schemas.results import Comparison, FaceResult, QueryResult, Receipt, SearchResults
 from schemas.settings import MAX_K
 from schemas.summaries import Status
-from workers.query import bodies, records
+from workers.query import bodies
+from workers.query.batching import Asked, Service
 from workers.query.gate import route_of
-from workers.query.probes import compare_photos, search_photos
-from workers.query.service import Asked, Service
+from workers.service import looking_up
+from workers.service.probes import compare_photos, search_photos
 from workers.vision.pipeline import Faces
 
 _SMALL_BODY, _FEW_HITS = 64 << 10, 500  # larger ones are parsed or written off the event loop
@@ -98,13 +99,13 @@ async def compare(request: Request, fmr: Annotated[float | None, Query(gt=0, lt=
 
 @router.get("/faces/{id}")
 def face(request: Request, id: str) -> Face:
-    return Face.of(records.stored_face(_view(request), id)[1])
+    return Face.of(looking_up.stored_face(_view(request), id)[1])
 
 
 @router.get("/faces/{id}/crop", response_class=Response, responses={200: {"content": {"image/jpeg": {}}}})
 def crop(request: Request, id: str) -> Response:
     """The face, cut from its source photo."""
-    return Response(records.crop_of(_view(request), id), media_type="image/jpeg")
+    return Response(looking_up.crop_of(_view(request), id), media_type="image/jpeg")
 
 
 @router.get("/faces/{id}/similar", response_model=SearchResults)
@@ -112,9 +113,9 @@ async def similar(request: Request, id: str, asking: Asking) -> Response:
     """Search for a stored face. The face itself is left out."""
     service = _service(request)
     serving, asked = service.current(), asking.of(service)
-    _, stored = await run_in_threadpool(records.stored_face, view := _view(request), id)
+    _, stored = await run_in_threadpool(looking_up.stored_face, view := _view(request), id)
     if view.snapshot.fingerprint != serving.searcher.snapshot.fingerprint:  # a new model is still loading
-        _, stored = await run_in_threadpool(records.stored_face, serving.searcher.view, id)
+        _, stored = await run_in_threadpool(looking_up.stored_face, serving.searcher.view, id)
     if stored["embedding"] is None:
         raise InputError(f"This face was rejected as {stored['rejected']}, so it has no vector.")
     (found,) = await service.search(serving, asked._replace(k=asked.k + 1), np.array([stored["embedding"]]))
@@ -125,7 +126,7 @@ async def similar(request: Request, id: str, asking: Asking) -> Response:
 
 @router.get("/identities/{name:path}")
 def identity(request: Request, name: str, limit: Limit = MAX_LISTED) -> Identity:
-    return records.identity_of(_view(request), identity_name(name), limit)
+    return looking_up.identity_of(_view(request), identity_name(name), limit)
 
 
 @router.get("/status")
@@ -136,13 +137,13 @@ def status(request: Request) -> Status:
 @router.get("/rejections/{reason}")
 def rejections(request: Request, reason: Rejection, limit: Limit = 50) -> FaceList:
     """Some of the faces that the quality filter rejected for this reason."""
-    return records.rejected_faces(_view(request), reason, limit)
+    return looking_up.rejected_faces(_view(request), reason, limit)
 
 
 @router.get("/failures/{reason}")
 def failures(request: Request, reason: Failure, limit: Limit = 50) -> FailedPhotos:
     """Some of the photos that failed for this reason."""
-    return records.failed_photos(_view(request), reason, limit)
+    return looking_up.failed_photos(_view(request), reason, limit)
 
 
 @router.delete("/faces/{id}")

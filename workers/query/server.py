@@ -21,10 +21,10 @@ from schemas.api import ErrorBody, Health
 from schemas.errors import FacedexError
 from schemas.settings import Settings
 from workers.query.access import Access
+from workers.query.batching import Service
 from workers.query.gate import Gate, JsonLines, error_response
 from workers.query.live import LiveGallery
 from workers.query.routes import router
-from workers.query.service import Service
 from workers.query.sockets import listening, url_of
 
 _CONSOLE = Path(__file__).with_name("console")

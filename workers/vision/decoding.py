@@ -12,9 +12,9 @@ import pi_heif
 from PIL import Image, ImageFile, UnidentifiedImageError
 
 from schemas.errors import PhotoError
+from schemas.limits import check_size
 from schemas.options import Failure
 
-MAX_BYTES = 512 << 20
 MAX_PIXELS = 256_000_000  # of one page
 MAX_PAGES, MAX_DOCUMENT_PIXELS = 200, 2_000_000_000  # of a TIFF
 MAX_FRAMES = 32  # of an animation, that are tried for a face
@@ -34,11 +34,6 @@ _JPEG_FILLER = b"".join(b"\x55" * 64 + bytes([0xFF, restart]) for restart in ran
 pi_heif.register_heif_opener()
 ImageFile.MAXBLOCK = 6 << 20  # pixels leave Pillow in one piece, not in many that are then joined
 Image.MAX_IMAGE_PIXELS = None  # MAX_PIXELS is checked instead; Pillow's own limit refuses 200 MP phone photos
-
-
-def check_size(size: int) -> None:
-    if size > MAX_BYTES:
-        raise PhotoError(Failure.TOO_LARGE, f"{size:,} bytes, and the limit is {MAX_BYTES:,}")
 
 
 def open_image(data: bytes, page: int = 0) -> Image.Image:

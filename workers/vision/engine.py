@@ -1,18 +1,14 @@
 """An engine runs a network on a batch, and does nothing else."""
 
-import ctypes
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
 from schemas.arrays import Floats, Pixels
-from schemas.errors import ModelError
-from schemas.options import Device
 
 # RGB (batch, height, width, 3) to the network's outputs, in order
 Network = Callable[[Pixels], list[Floats]]
@@ -48,33 +44,3 @@ def batches(images: Sequence[Pixels], step: int) -> Iterator[tuple[list[int], Pi
         for padded, number in zip(batch, numbers, strict=True):
             padded[: images[number].shape[0], : images[number].shape[1]] = images[number]
         yield numbers, batch
-
-
-def chosen_device(device: Device) -> Device:
-    """CPU or CUDA. Asking for CUDA where there is none is an error, and never a quiet fall to the CPU."""
-    if device is not Device.CPU and _has_cuda():
-        return Device.CUDA
-    if device is Device.CUDA:
-        raise ModelError("torch sees no CUDA GPU on this machine. Check the driver, or use --device cpu.")
-    return Device.CPU
-
-
-def open_engine(device: Device, threads: int) -> Engine:
-    if chosen_device(device) is Device.CUDA:
-        from workers.vision.torch_engine import TorchEngine
-
-        return TorchEngine("cuda")
-    from workers.vision.openvino_engine import OpenVinoEngine
-
-    return OpenVinoEngine(threads)
-
-
-@cache
-def _has_cuda() -> bool:
-    try:
-        ctypes.CDLL("libcuda.so.1")  # with no driver, this saves the seconds that importing torch takes
-    except OSError:
-        return False
-    import torch
-
-    return torch.cuda.is_available()

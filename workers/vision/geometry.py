@@ -67,7 +67,7 @@ def overlaps(a: Floats, b: Floats, of_smaller: bool = False) -> Floats:
     return share
 
 
-def distinct(boxes: Floats, scores: Floats, most_overlap: float) -> Ints:
+def non_maximum_suppression(boxes: Floats, scores: Floats, most_overlap: float) -> Ints:
     """Non-maximum suppression: the indices that stay, best first."""
     rectangles = np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]])
     return np.array(cv2.dnn.NMSBoxes(rectangles.tolist(), scores.tolist(), 0, most_overlap), np.int64)
@@ -75,7 +75,7 @@ def distinct(boxes: Floats, scores: Floats, most_overlap: float) -> Ints:
 
 def voted(candidates: Detections, most_overlap: float) -> Detections:
     """One detection a face, averaged over the candidates that agree on it. Landmarks get steadier at no cost."""
-    best = candidates[distinct(candidates.boxes, candidates.scores, most_overlap)]
+    best = candidates[non_maximum_suppression(candidates.boxes, candidates.scores, most_overlap)]
     for start in range(0, len(best), 64):  # a few at a time, so that a crowd takes little memory
         part = slice(start, start + 64)
         best.boxes[part], best.landmarks[part] = averages(best.boxes[part], candidates)
@@ -93,7 +93,7 @@ def unnested(faces: Detections) -> Detections:
     """Drop each face that lies mostly within a surer one, or around it."""
     if len(faces) < 2:
         return faces
-    faces = faces[distinct(faces.boxes, faces.scores, 0.5)]
+    faces = faces[non_maximum_suppression(faces.boxes, faces.scores, 0.5)]
     nested = np.triu(overlaps(faces.boxes, faces.boxes, of_smaller=True) > 0.7, 1)
     return faces[nested.sum(axis=0) == 0]
 

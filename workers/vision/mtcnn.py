@@ -9,7 +9,7 @@ import numpy as np
 
 from schemas.arrays import Floats, Pixels
 from workers.vision.engine import Engine, Feed, Network, batches
-from workers.vision.geometry import Detections, box_transforms, distinct, squared, unnested, voted
+from workers.vision.geometry import Detections, box_transforms, non_maximum_suppression, squared, unnested, voted
 from workers.vision.photo import Picture, rescaled, warped
 
 _WINDOW = 12  # px that the proposal network sees at a time, in steps of 2
@@ -44,7 +44,7 @@ class Mtcnn:
             if len(boxes):
                 shifts, scores = outputs
                 passed = np.flatnonzero(scores[:, 1] > _SCORES[1])
-                passed = passed[distinct(boxes[passed], scores[passed, 1], 0.7)]
+                passed = passed[non_maximum_suppression(boxes[passed], scores[passed, 1], 0.7)]
                 boxes = squared(_shifted(boxes[passed], shifts[passed]))
             refined.append(boxes)
         finished = _on_crops(self._finish, pyramids, refined, _LAST_SIDE)
@@ -66,7 +66,9 @@ class Mtcnn:
         for numbers, batch in batches(images, 1):
             for at, shifts, scores in zip(numbers, *self._propose(batch), strict=True):
                 found[origins[at][0]].append(_windows(shifts, scores[1], origins[at][1]))
-        tables = (table[distinct(table[:, :4], table[:, 8], 0.7)] for table in map(np.concatenate, found))
+        tables = (
+            table[non_maximum_suppression(table[:, :4], table[:, 8], 0.7)] for table in map(np.concatenate, found)
+        )
         return [_shifted(table[:, :4], table[:, 4:8]) for table in tables]
 
 
@@ -85,7 +87,7 @@ def _windows(shifts: Floats, scores: Floats, scale: float) -> Floats:
     corners = 2 * np.stack([columns, rows], axis=1)
     boxes = (np.hstack([corners, corners + _WINDOW]) / scale).astype(np.float32)
     table = np.column_stack([boxes, shifts[:, rows, columns].T, scores[rows, columns]])
-    return table[distinct(boxes, table[:, 8], 0.5)]
+    return table[non_maximum_suppression(boxes, table[:, 8], 0.5)]
 
 
 def _on_crops(network: Network, pyramids: list[list[Pixels]], boxes: list[Floats], side: int) -> list[list[Floats]]:

@@ -17,8 +17,9 @@ from schemas.errors import PhotoError
 from schemas.options import Device, Quality, Rejection
 from schemas.readability import PoorRegions
 from workers.vision.conversion import mtcnn_onnx
+from workers.vision.devices import open_engine
 from workers.vision.embedder import Embedder
-from workers.vision.engine import Engine, open_engine
+from workers.vision.engine import Engine
 from workers.vision.geometry import Detections, by_prominence, unnested
 from workers.vision.mtcnn import Mtcnn
 from workers.vision.packs import Pack

@@ -1,0 +1,1 @@
+"""What the flows share: Prefect's tasks, progress, and a writer's housekeeping."""

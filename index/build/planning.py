@@ -1,0 +1,77 @@
+"""Deciding what a reindex keeps and what it builds."""
+
+import math
+from dataclasses import dataclass
+
+from index.search.sizing import lists_for, shard_size_for
+from index.tables.view import Stretch, View
+from schemas.log import Shard, Training
+
+_RETRAIN_GROWTH = 4
+_RETRAIN_IMBALANCE = 1.5  # times that of the training sample
+MOST_DEAD = 0.2  # share of the rows of a shard or a file, above which it is rewritten
+_MERGE_RATIO = 2  # an old shard joins the new faces if it is at most this many times their size
+
+
+@dataclass(frozen=True)
+class Filling:
+    """Where the faces of one new shard come from."""
+
+    stretches: tuple[Stretch, ...] = ()
+    shards: tuple[Shard, ...] = ()
+
+    @property
+    def rows(self) -> int:
+        return sum(len(stretch.positions) for stretch in self.stretches) + sum(shard.faces for shard in self.shards)
+
+
+@dataclass(frozen=True)
+class BuildPlan:
+    lists: int  # 0 for exact search
+    training: Training | None  # the one to keep; None if there are lists to train
+    kept: list[Shard]
+    fillings: list[Filling]
+
+
+def starts_afresh(view: View) -> bool:
+    """Whether the gallery has outgrown its training, or needs none."""
+    faces, release = view.snapshot.faces, view.snapshot.release
+    if not release.training or not lists_for(faces, shard_size_for(faces)):
+        return True
+    spread = sum(shard.imbalance * shard.faces for shard in release.shards) / max(1, release.faces)
+    return faces > _RETRAIN_GROWTH * release.training.faces or spread > _RETRAIN_IMBALANCE * release.training.imbalance
+
+
+def fresh_plan(view: View, shard_size: int) -> BuildPlan:
+    return BuildPlan(lists_for(view.snapshot.faces, shard_size), None, [], _split(view.stretches(), shard_size))
+
+
+def incremental_plan(view: View, training: Training, shard_size: int, live: list[int], most_dead: float) -> BuildPlan:
+    """`live` counts each present shard's live faces."""
+    release = view.snapshot.release
+    fillings = _split(view.stretches(release.covers), shard_size)
+    kept = []
+    for faces, shard in sorted(zip(live, release.shards, strict=True), key=lambda pair: pair[0]):
+        room = fillings and faces + fillings[-1].rows <= shard_size
+        if room and faces <= _MERGE_RATIO * fillings[-1].rows:
+            fillings[-1] = Filling(fillings[-1].stretches, (*fillings[-1].shards, shard))
+        elif faces < (1 - most_dead) * shard.faces:
+            fillings.insert(0, Filling(shards=(shard,)))
+        else:
+            kept.append(shard)
+    return BuildPlan(training.lists, training, kept, fillings)
+
+
+def _split(stretches: list[Stretch], shard_size: int) -> list[Filling]:
+    """Equal shares of the rows, each at most `shard_size`."""
+    total = sum(len(stretch.positions) for stretch in stretches)
+    shares: list[list[Stretch]] = [[] for _ in range(math.ceil(total / shard_size))]
+    done = 0
+    for stretch in stretches:
+        rest = stretch.positions
+        while rest:
+            size = math.ceil(total / len(shares))
+            part, rest = rest[: size - done % size], rest[size - done % size :]
+            shares[done // size].append(stretch._replace(positions=part))
+            done += len(part)
+    return [Filling(tuple(share)) for share in shares]

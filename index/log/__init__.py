@@ -1,0 +1,1 @@
+"""The commit log, and the leases that protect its files."""

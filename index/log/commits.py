@@ -1,0 +1,132 @@
+"""The commit log: numbered objects that are created once and never rewritten."""
+
+import json
+import re
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import TypeVar
+
+from index.objects.interface import Objects
+from schemas.errors import GalleryError, MissingObjectError, StorageError
+from schemas.log import FORMAT, Change, Commit, Recipe, Snapshot
+
+_CHECKPOINT = "log/checkpoint.json"
+_CHECKPOINT_EVERY = 8
+_WRITE_ATTEMPTS = 4
+
+_Stored = TypeVar("_Stored", Commit, Snapshot)
+
+
+class Log:
+    def __init__(self, objects: Objects) -> None:
+        self.objects = objects
+
+    def latest(self) -> Snapshot | None:
+        """The newest snapshot, or None where there is no gallery."""
+        snapshot = self._read(_CHECKPOINT, Snapshot)
+        start = snapshot.version if snapshot else 0
+        # Listed before any commit is read. Each was written after all earlier ones, so those must all be there too.
+        listed = self._versions_after(max(0, start - _CHECKPOINT_EVERY))
+        for version in range(max(1, start - _CHECKPOINT_EVERY + 1), start + 1):
+            if version not in listed:
+                self.commit(version)
+        for version in range(start + 1, max(listed, default=0) + 1):
+            commit = self.commit(version)
+            if snapshot is None and commit.change.recipe is None:
+                return None
+            snapshot = snapshot or Snapshot.model_validate({"recipe": commit.change.recipe})
+            snapshot = snapshot.after(commit.change, commit.format)
+        return snapshot
+
+    def require(self) -> Snapshot:
+        snapshot = self.latest()
+        if snapshot is None:
+            raise GalleryError(
+                f"There is no gallery at {self.objects.uri}. "
+                "Name one with --gallery, or make one with `facedex ingest PHOTOS`."
+            )
+        return snapshot
+
+    def create(self, recipe: Recipe) -> Snapshot:
+        """Start a gallery in an empty place. If another job gets there first, its recipe stands."""
+        keys = (entry.key for entry in self.objects.entries())
+        if not any(_is_foreign(key) for key in keys):
+            self.append(Snapshot(recipe=recipe), Change(recipe=recipe), job="")
+        snapshot = self.latest()
+        if snapshot is None:
+            raise GalleryError(
+                f"{self.objects.uri} holds other files and is not a gallery. Give --gallery a new or empty place."
+            )
+        return snapshot
+
+    def since(self, version: int) -> Iterator[Commit]:
+        while commit := self._read(_key(version + 1), Commit):
+            yield commit
+            version += 1
+
+    def commit(self, version: int) -> Commit:
+        commit = self._read(_key(version), Commit)
+        if commit is None:
+            raise GalleryError(f"{self.objects.uri}/{_key(version)} is missing. Restore it from a backup.")
+        return commit
+
+    def append(self, snapshot: Snapshot, change: Change, job: str) -> Snapshot | None:
+        """Commit on top of `snapshot`. None means that another commit took the number."""
+        if self._versions_after(snapshot.version):
+            self.commit(snapshot.version + 1)  # raises if that one is lost, since this commit would hide the gap
+            return None
+        before, snapshot = snapshot, snapshot.after(change)
+        retired = {blob.name for blob in before.blobs} - {blob.name for blob in snapshot.blobs}
+        commit = Commit(id=uuid.uuid4().hex, job=job, time=time.time(), change=change, retired=tuple(sorted(retired)))
+        if not self._lands(_key(snapshot.version), commit):
+            return None
+        # After an erasure, it also shows up the loss of the newest commit, which would bring the faces back.
+        if snapshot.version % _CHECKPOINT_EVERY == 0 or change.erases:
+            # A checkpoint is only a short cut: if it is lost, or overwritten by an older one, readers replay more.
+            with suppress(StorageError):
+                self.objects.put(_CHECKPOINT, snapshot.model_dump_json().encode())
+        return snapshot
+
+    def _versions_after(self, version: int) -> set[int]:
+        found = (re.fullmatch(r"log/(\d{12})\.json", key) for key in self.objects.keys_after(_key(version)))
+        return {int(match[1]) for match in found if match}
+
+    def _lands(self, key: str, commit: Commit) -> bool:
+        """After a refusal or a lost reply, only the stored commit's id says who won."""
+        failure = StorageError(f"{self.objects.uri}/{key} can be neither written nor read.")
+        for attempt in range(_WRITE_ATTEMPTS):
+            try:
+                if self.objects.create(key, commit.model_dump_json(exclude_none=True).encode()):
+                    return True
+            except StorageError as error:
+                failure = error
+            if stored := self._read(key, Commit):
+                return stored.id == commit.id
+            time.sleep(0.02 * 2**attempt)
+        raise failure
+
+    def _read(self, key: str, kind: type[_Stored]) -> _Stored | None:
+        try:
+            fields = json.loads(self.objects.get(key))
+            if fields["format"] > FORMAT:
+                raise GalleryError(
+                    f"The gallery at {self.objects.uri} has format {fields['format']}, "
+                    f"and this facedex reads up to {FORMAT}. Upgrade facedex."
+                )
+            return kind.model_validate(fields)
+        except MissingObjectError:
+            return None
+        except (ValueError, KeyError, TypeError):
+            remedy = "Delete it; it is rebuilt" if key == _CHECKPOINT else "Restore it from a backup"
+            raise GalleryError(f"{self.objects.uri}/{key} is damaged. {remedy}.") from None
+
+
+def _key(version: int) -> str:
+    return f"log/{version:012d}.json"
+
+
+def _is_foreign(key: str) -> bool:
+    """Whether a file is the user's, not a file manager's or the trace of an interrupted start."""
+    return not key.rpartition("/")[2].startswith(".") and not key.startswith(_key(1))

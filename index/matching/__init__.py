@@ -1,0 +1,1 @@
+"""When two faces match: thresholds, penalties for poor faces, and their calibration."""

@@ -1,0 +1,1 @@
+"""Where photos and labels come from: listings, differences and events."""

@@ -1,0 +1,195 @@
+"""Comparing a source's listing with the photo table, in memory that does not grow with either."""
+
+import itertools
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import duckdb
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from index.parallel import in_parts
+from index.sources.labels import Labels
+from index.sources.rules import renamer
+from index.sources.source import Source
+from index.tables.keys import key_of, keys_of
+from index.tables.view import View
+from schemas.log import TableName
+from schemas.options import PASSING_FAILURES
+from schemas.tables import MARKERS, PHOTOS, READER
+
+# A photo that an earlier READER handled is looked at again if it gave no face, or may have more pages.
+DOCUMENTS = (".tif", ".tiff")
+
+_LISTED = pa.schema(
+    [
+        ("photo", pa.string()),
+        ("size", pa.int64()),
+        ("version", pa.string()),
+        ("label", pa.string()),
+        ("bad_name", pa.bool_()),
+        ("key", pa.int64()),  # only worked out if there are markers
+        ("part", pa.int64()),
+    ]
+)
+_KNOWN = pa.schema(
+    map(PHOTOS.field, ("photo", "version", "label", "failure", "levels", "min_face", "status", "reader"))
+)
+_ERASED = pa.schema(map(MARKERS.field, ("key", "version")))
+_PATHS = pa.schema([("path", pa.string())])
+_ROWS_AT_ONCE = 10_000
+_FIRST_ROUND_SECONDS = 2
+
+# Files of one size come together, so that copies mostly meet in one batch and are embedded once.
+_PENDING = """
+    CREATE OR REPLACE TABLE pending AS
+    SELECT photo, size, listed.version, listed.label, bad_name,
+           known.photo IS NOT NULL OR photo IN (SELECT photo FROM deleted) AS known,
+           coalesce(known.failure = 'crashed', false) AS suspect
+    FROM listed ANTI JOIN erased USING (key, version) LEFT JOIN known USING (photo)
+    WHERE part >= $first AND part < $stop AND (
+          known.version IS DISTINCT FROM listed.version
+       OR list_contains($passing, known.failure)
+       OR known.reader IS DISTINCT FROM $reader AND (
+              known.status != 'ok' OR list_contains($documents, '.' || lower(string_split(photo, '.')[-1])))
+       OR known.failure IS NULL AND (
+              listed.label IS NOT NULL AND coalesce(known.label NOT IN (listed.label, ''), true)
+           OR NOT list_contains(known.levels, $quality)
+           OR known.min_face IS DISTINCT FROM $min_face))
+    ORDER BY min(photo) OVER (PARTITION BY size), photo
+"""
+_INGESTED = "FROM known WHERE version IS NOT NULL"
+
+
+class PendingPhoto(NamedTuple):
+    photo: str
+    size: int
+    version: str
+    label: str | None
+    bad_name: bool  # not valid UTF-8, so `photo` is an escaped form that cannot be opened
+    known: bool  # the gallery has a row for it, live or deleted
+    suspect: bool  # it has been in the hands of an actor that died
+
+
+class Round(NamedTuple):
+    photos: Iterator[PendingPhoto]
+    size: int
+    last: bool
+
+
+class Missing(NamedTuple):
+    photos: Callable[[], Iterator[str]]
+    size: int  # their number
+    unlisted: int  # more that lie under folders that could not be listed, and so may still be there
+    known: int  # all the ingested photos of the source, or of those that were looked up
+
+
+class Pending:
+    """The photos of a source that are new, changed, relabelled or due another try. A context manager.
+
+    `only` narrows the look to some photos, which are then looked up instead of listed.
+    """
+
+    def __init__(self, view: View, source: Source, labels: Labels, only: Sequence[str] | None = None) -> None:
+        self._view, self._source, self._labels, self._only = view, source, labels, only
+        self.skipped: Counter[str] = Counter()
+        self.seen = 0
+        self._unlisted: list[str] = []
+        self._parts = 0  # of the listing, that are in the database
+        self._closed = False
+
+    def __enter__(self) -> Self:
+        self._folder = tempfile.TemporaryDirectory(prefix="facedex-")
+        limits: dict[str, str | bool | int | float | list[str]] = {
+            "memory_limit": "512MB",
+            "threads": 2,
+            "autoinstall_known_extensions": False,
+        }
+        in_memory = self._only is not None
+        self._db = duckdb.connect(":memory:" if in_memory else Path(self._folder.name, "pending.db"), config=limits)
+        self._db.execute("SET enable_progress_bar = false")  # it would write to standard output
+        self._load("listed", _LISTED, [])
+        self._thread = ThreadPoolExecutor(1)
+        self._listing = self._thread.submit(self._list, self._db.cursor())
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closed = True
+        self._thread.shutdown()
+        self._db.close()
+        self._folder.cleanup()
+
+    def rounds(self) -> Iterator[Round]:
+        """What is pending of the part of the listing that has come in, while the listing goes on."""
+        self._load("known", _KNOWN, self._known("photos"))
+        self._load("deleted", _KNOWN, self._known("deleted_photos"))
+        self._load("erased", _ERASED, (rows.drop_null() for rows in self._read("markers", _ERASED)))
+        recipe = self._view.snapshot.recipe
+        fixed = {
+            "passing": list(map(str, PASSING_FAILURES)),
+            "reader": READER,
+            "documents": list(DOCUMENTS),
+            "quality": str(recipe.quality),
+            "min_face": recipe.min_face,
+        }
+        first, last, patience = 0, False, float(_FIRST_ROUND_SECONDS)
+        while not last:
+            last = bool(wait([self._listing], patience).done)
+            stop, started = self._parts, time.monotonic()
+            count = self._db.execute(_PENDING, {**fixed, "first": first, "stop": stop}).fetchall()[0][0]
+            # Each round goes through the whole photo table, which should take a small share of the time.
+            first, patience = stop, 0 if count else max(_FIRST_ROUND_SECONDS, 10 * (time.monotonic() - started))
+            if count:
+                yield Round(itertools.starmap(PendingPhoto, self._rows("FROM pending")), count, last)
+        self._listing.result()
+
+    def missing(self) -> Missing:
+        """After the rounds: the ingested photos that the listing lacks."""
+        self._load("unlisted", _PATHS, [pa.table([self._unlisted], schema=_PATHS)])
+        lacking = f"{_INGESTED} AND photo NOT IN (SELECT photo FROM listed)"
+        sure = f"{lacking} AND NOT EXISTS (FROM unlisted WHERE starts_with(photo || '/', path || '/'))"
+        gone, not_listed, known = (
+            self._db.execute(f"SELECT count(*) {rows}").fetchall()[0][0] for rows in (sure, lacking, _INGESTED)
+        )
+
+        def photos() -> Iterator[str]:
+            return (photo for (photo,) in self._rows(f"SELECT photo {sure}"))
+
+        return Missing(photos, gone, not_listed - gone, known)
+
+    def _rows(self, query: str) -> Iterator[tuple]:  # type: ignore[type-arg]
+        self._db.execute(query)
+        while rows := self._db.fetchmany(_ROWS_AT_ONCE):
+            yield from rows
+
+    def _load(self, name: str, schema: pa.Schema, parts: Iterable[pa.Table]) -> None:
+        self._db.from_arrow(schema.empty_table()).create(name)
+        for rows in parts:
+            self._db.from_arrow(rows).insert_into(name)
+
+    def _list(self, db: duckdb.DuckDBPyConnection) -> None:
+        source, renamed, marked = self._source, renamer(self._view), bool(self._view.snapshot.table("markers"))
+        entries = source.photos(self.skipped, self._unlisted) if self._only is None else source.look_up(self._only)
+        for part in in_parts(itertools.takewhile(lambda _: not self._closed, entries), _ROWS_AT_ONCE):
+            rows = []
+            for entry in part:
+                name = entry.key.encode(errors="backslashreplace").decode()
+                photo, label = source.prefix + name, renamed(self._labels.of(name))
+                key = key_of(photo) if marked else None
+                rows.append((photo, entry.size, entry.version, label, name != entry.key, key, self._parts))
+            db.from_arrow(pa.table(list(zip(*rows, strict=True)), schema=_LISTED)).insert_into("listed")
+            self.seen += len(part)
+            self._parts += 1
+
+    def _known(self, table: TableName) -> Iterator[pa.Table]:
+        return (rows.filter(pc.starts_with(rows["photo"], self._source.prefix)) for rows in self._read(table, _KNOWN))
+
+    def _read(self, table: TableName, schema: pa.Schema) -> Iterator[pa.Table]:
+        view, only, columns = self._view, self._only, schema.names
+        parts = view.scan(table, columns) if only is None else [view.lookup(table, keys_of(only), columns)]
+        return (rows.select(columns) for rows in parts)

@@ -1,0 +1,36 @@
+"""Reading a photo that a user or the gallery names."""
+
+import os
+from pathlib import Path
+
+from index.objects.interface import Objects
+from index.objects.opening import open_objects
+from schemas.errors import PhotoError, StorageError
+from schemas.limits import check_size
+from schemas.options import Failure
+
+
+def read_photo(photo: str) -> bytes | PhotoError:
+    try:
+        if photo.startswith("s3://"):
+            bucket, key = _in_bucket(photo)
+            return bucket.get(key)
+        path = Path(photo).expanduser()
+        check_size(path.stat().st_size)
+        return path.read_bytes()
+    except PhotoError as error:
+        return error
+    except (OSError, StorageError) as error:
+        return PhotoError(Failure.UNREADABLE, getattr(error, "strerror", None) or str(error))
+
+
+def photo_exists(photo: str) -> bool:
+    if not photo.startswith("s3://"):
+        return os.path.isfile(photo)
+    bucket, key = _in_bucket(photo)
+    return bucket.stat(key) is not None
+
+
+def _in_bucket(photo: str) -> tuple[Objects, str]:
+    bucket, _, key = photo.removeprefix("s3://").partition("/")
+    return open_objects(f"s3://{bucket}"), key

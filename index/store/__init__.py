@@ -1,1 +1,0 @@
-"""Objects, the commit log, Parquet tables and photo sources."""

@@ -1,0 +1,63 @@
+"""Notes of finished steps, so that a build or a migration that was killed does not repeat them."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from pydantic import ValidationError
+
+from index.objects.blobs import fault_in
+from index.objects.interface import Objects
+from index.tables.segments import file_name
+from schemas.errors import MissingObjectError
+from schemas.log import Blob, Record
+
+ALL = "receipts/"
+BUILDS, MIGRATION = f"{ALL}build-", f"{ALL}migration-"
+
+Step = TypeVar("Step", bound=Record)
+
+
+def once(
+    objects: Objects, job: str, kind: type[Step], inputs: str, make: Callable[[], Step | None]
+) -> tuple[Step | None, bool]:
+    """The step's result, and whether an earlier job had left it.
+
+    `inputs` starts with BUILDS or MIGRATION, and goes on to name all that the result depends on.
+    """
+    key = f"{inputs.partition('-')[0]}-{hashlib.sha256(inputs.encode()).hexdigest()[:32]}.json"
+    with suppress(MissingObjectError, ValidationError):
+        earlier = kind.model_validate_json(objects.get(key))
+        # The other job's files may be swept at any moment, so this job takes copies under its own lease.
+        copies = {field: _adopted(objects, job, blob) for field, blob in earlier if isinstance(blob, Blob)}
+        if not any(fault_in(objects, blob) for blob in copies.values()):
+            return earlier.model_copy(update=copies), True
+    result = make()
+    if result:
+        objects.put(key, result.model_dump_json().encode())
+    return result, False
+
+
+def named_files(objects: Objects) -> set[str]:
+    names: set[str] = set()
+    for key in _keys(objects, ALL):
+        with suppress(MissingObjectError):
+            names.update(value["name"] for value in json.loads(objects.get(key)).values() if isinstance(value, dict))
+    return names
+
+
+def forget(objects: Objects, group: str) -> None:
+    for key in _keys(objects, group):
+        objects.delete(key)
+
+
+def _keys(objects: Objects, group: str) -> list[str]:
+    return [entry.key for entry in objects.entries(ALL) if entry.key.startswith(group) and entry.key.endswith(".json")]
+
+
+def _adopted(objects: Objects, job: str, blob: Blob) -> Blob:
+    name = file_name(job, blob.name.partition(".")[2])
+    objects.copy(blob.name, name)
+    return blob.model_copy(update={"name": name})

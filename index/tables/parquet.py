@@ -1,0 +1,165 @@
+"""Writing and reading one table file."""
+
+import hashlib
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from cachetools import LRUCache, cached
+
+from index.objects.interface import Objects
+from index.tables.keys import BUCKET_SHIFT, among
+from schemas.arrays import Floats, Ints, Mask
+from schemas.errors import GalleryError, MissingObjectError
+from schemas.log import TableFile, TableName
+from schemas.tables import SCHEMAS, table_of
+
+# A row group is the least that a look-up reads.
+_GROUP_ROWS: dict[TableName, int] = {"faces": 1024, "deleted_faces": 1024, "dead": 16384}
+_USUAL_GROUP_ROWS = 4096
+_READ_BYTES = 32 << 20  # of the file, at a time
+_CACHED_GROUPS = 16_384  # whose footers are kept, at a few kB each
+
+
+def write_file(objects: Objects, name: str, table: TableName, rows: pa.Table) -> TableFile:
+    rows = rows.take(np.argsort(ints(rows, "key"), kind="stable"))
+    rows = rows.select([name for name in rows.column_names if rows[name].null_count < len(rows)])
+    sink = pa.BufferOutputStream()
+    pq.write_table(
+        rows,
+        sink,
+        row_group_size=_GROUP_ROWS.get(table, _USUAL_GROUP_ROWS),
+        # Vectors and hashes do not shrink, and decode fastest when plain.
+        compression=dict.fromkeys(("photo", "identity", "label", "version", "error", "serial"), "zstd"),
+        use_dictionary=["status", "rejected", "failure", "enrolled", "kind", "levels.list.element"],
+        write_statistics=["key"],
+        write_page_checksum=True,
+    )
+    data = sink.getvalue().to_pybytes()
+    objects.put(name, data)
+    keys, serials = ints(rows, "key"), ints(rows, "serial")
+    return TableFile(
+        name=name,
+        size=len(data),
+        sha256=hashlib.sha256(data).hexdigest(),
+        table=table,
+        rows=len(rows),
+        buckets=(int(keys[0]) >> BUCKET_SHIFT, int(keys[-1]) >> BUCKET_SHIFT),
+        offsets=(int(serials.min()), int(serials.max())),
+    )
+
+
+def read_file(
+    objects: Objects,
+    file: TableFile,
+    columns: Sequence[str],
+    spans: tuple[Ints, Ints] | None = None,
+    stretch: range | None = None,
+    keys: Ints | None = None,
+) -> Iterator[pa.Table]:
+    """Yield `key`, the true `serial` and `columns`, a bounded part at a time.
+
+    `spans` holds the first and last keys of ordered ranges. Only row groups that reach into one are read.
+    `stretch` instead picks rows by their position, and `keys`, which are ordered, the rows that have them.
+    A column that is all null is not stored.
+    """
+    spans = spans if keys is None else (keys, keys)
+    if spans and not _reaches(spans, file.buckets[0] << BUCKET_SHIFT, _last_key(file.buckets[1])):
+        return
+    names = list(dict.fromkeys(["key", "serial", *columns]))
+    schema = pa.schema(map(SCHEMAS[file.table].field, names))
+    try:
+        with objects.open(file.name, file.size) as source:
+            footer = _footer(file, source) if spans else None
+            reader = pq.ParquetFile(
+                source, metadata=footer and footer.metadata, pre_buffer=True, page_checksum_verification=True
+            )
+            groups = list(range(reader.num_row_groups))
+            step = max(1, _READ_BYTES * len(groups) // file.size)
+            if spans and footer:
+                groups = np.flatnonzero(_reaches(spans, footer.lowest, footer.highest)).tolist()
+            if keys is not None and len(names) > 3:  # most groups have none of the keys, which this finds out cheaply
+                groups = [g for g in groups if among(ints(reader.read_row_group(g, ["key"]), "key"), keys).any()]
+            group_rows = reader.metadata.row_group(0).num_rows
+            if stretch is not None:
+                groups = groups[stretch.start // group_rows : -(-stretch.stop // group_rows)]
+            for start in range(0, len(groups), step):
+                rows = reader.read_row_groups(groups[start : start + step], names, use_threads=False)
+                if stretch is not None:
+                    first = groups[start] * group_rows
+                    rows = rows[max(0, stretch.start - first) : stretch.stop - first]
+                if keys is not None:
+                    rows = kept(rows, among(ints(rows, "key"), keys))
+                stored = dict(zip(rows.column_names, rows.columns, strict=True))
+                yield table_of(schema, {**stored, "serial": ints(rows, "serial") + file.base})
+    except (MissingObjectError, pa.ArrowInvalid, OSError) as error:
+        raise GalleryError(
+            f"{objects.uri}/{file.name} is missing or damaged ({str(error).strip()})\nRestore it from a backup."
+        ) from None
+
+
+def kept(rows: pa.Table, mask: Mask) -> pa.Table:
+    """`rows.filter(mask)`, with no copy when every row stays."""
+    return rows if mask.all() else rows.filter(mask)
+
+
+def live_rows(rows: pa.Table, dead: Ints) -> Mask:
+    return ~among(ints(rows, "serial"), dead)
+
+
+def nulls(rows: pa.Table, column: str) -> Mask:
+    if rows[column].null_count in (0, len(rows)):
+        return np.full(len(rows), rows[column].null_count > 0)
+    mask: Mask = rows[column].is_null().to_numpy()
+    return mask
+
+
+def serials_in(objects: Objects, files: Iterable[TableFile]) -> Ints:
+    """In order."""
+    parts = (ints(rows, "serial") for file in files for rows in read_file(objects, file, []))
+    return np.sort(np.concatenate([np.empty(0, np.int64), *parts]))
+
+
+def ints(rows: pa.Table, column: str) -> Ints:
+    values: Ints = rows[column].to_numpy()
+    return values
+
+
+def vectors_of(rows: pa.Table, dimension: int) -> Floats:
+    """The embeddings of the rows that have one, as (faces, dimension)."""
+    parts = [chunk.flatten().to_numpy() for chunk in rows["embedding"].chunks]
+    values = parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, np.float32), *parts])
+    vectors: Floats = values.reshape(-1, dimension)
+    return vectors
+
+
+def list_column(matrix: np.ndarray) -> pa.Array:
+    """The rows of a matrix as an Arrow list column."""
+    offsets = np.arange(len(matrix) + 1, dtype=np.int32) * matrix.shape[1]
+    return pa.ListArray.from_arrays(offsets, matrix.ravel())
+
+
+class _Footer(NamedTuple):
+    metadata: pq.FileMetaData
+    lowest: Ints  # key of each row group
+    highest: Ints
+
+
+@cached(LRUCache(_CACHED_GROUPS, lambda footer: len(footer.lowest)), lambda file, _: file.sha256, threading.Lock())
+def _footer(file: TableFile, source: pa.NativeFile) -> _Footer:
+    """Reading a large file's footer takes ten times as long as reading the row group that it leads to."""
+    metadata = pq.read_metadata(source)
+    stats = [metadata.row_group(group).column(0).statistics for group in range(metadata.num_row_groups)]
+    return _Footer(metadata, np.array([each.min for each in stats]), np.array([each.max for each in stats]))
+
+
+def _last_key(bucket: int) -> int:
+    return ((bucket + 1) << BUCKET_SHIFT) - 1
+
+
+def _reaches(spans: tuple[Ints, Ints], low: int | Ints, high: int | Ints) -> Mask:
+    firsts, lasts = spans
+    return np.less(np.searchsorted(lasts, low), np.searchsorted(firsts, high, "right"))

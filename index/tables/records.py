@@ -1,0 +1,83 @@
+"""A photo with its faces, as plain rows, for edits that touch a few at a time."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+
+from index.tables.parquet import nulls, vectors_of
+
+Row = dict[str, Any]  # by column name; a missing column is null
+
+# Two detectors' boxes of one face share about 0.7 of their union, and neighbours in a crowd far less than this.
+_SAME_PLACE = 0.4
+
+
+@dataclass(eq=False)
+class PhotoRecord:
+    row: Row
+    faces: list[Row] = field(default_factory=list)
+
+    @property
+    def photo(self) -> str:
+        return str(self.row["photo"])
+
+    @property
+    def deleted(self) -> bool:
+        return self.row.get("deleted") is not None
+
+    @property
+    def label(self) -> str | None:
+        return self.row.get("label") or None
+
+    def set_by_hand(self, face: Row) -> bool:
+        """Whether the face's identity is another than --labels gave it. Such a one outlasts every ingest."""
+        return face.get("identity") != (self.label if face.get("main") else None)
+
+    def relabel(self, label: str) -> None:
+        for face in self.faces:
+            if face.get("main") and not self.set_by_hand(face):
+                face["identity"] = label or None
+        self.row["label"] = label
+
+    def name(self, face: Row, identity: str | None) -> None:
+        """Set one face's identity by hand."""
+        face["identity"] = identity
+        if self.label and not self.row["version"]:  # an imported photo's label only mirrors its face
+            self.row["label"] = identity if len(self.faces) == 1 else None
+
+
+def rows_of(table: pa.Table, dimension: int) -> list[Row]:
+    """Embeddings stay NumPy arrays."""
+    if "embedding" not in table.column_names:
+        return list(table.to_pylist())
+    vectors = iter(vectors_of(table, dimension))
+    pairs = zip(table.drop_columns("embedding").to_pylist(), nulls(table, "embedding"), strict=True)
+    return [{**row, "embedding": None if missing else next(vectors)} for row, missing in pairs]
+
+
+def page_index(face: Row) -> int:
+    """From 0."""
+    return int(face.get("page") or 1) - 1
+
+
+def place_of(face: Row) -> tuple[int | None, list[int] | None]:
+    """The page and the box of a face, or of a marker."""
+    return face.get("page"), face.get("box")
+
+
+def at_place(faces: Iterable[Row], other: Row) -> Row | None:
+    """The face that lies where `other` does, in the same picture."""
+    page, box = place_of(other)
+    if not box:
+        return None
+    shares = [(overlap(face["box"], box), face) for face in faces if face.get("box") and face.get("page") == page]
+    share, face = max(shares, key=lambda pair: pair[0], default=(0, None))
+    return face if share >= _SAME_PLACE else None
+
+
+def overlap(a: Sequence[int], b: Sequence[int]) -> float:
+    """The area that two boxes share, over that of their union."""
+    shared = max(0, min(a[2], b[2]) - max(a[0], b[0])) * max(0, min(a[3], b[3]) - max(a[1], b[1]))
+    return shared / max(1, (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - shared)

@@ -1,0 +1,26 @@
+"""A repeatable random sample of a gallery's faces."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from index.tables.view import View
+
+_MOST_FILES = 512  # more would add reads, each of a whole row group, and little variety
+
+
+def sample_faces(view: View, count: int, columns: Sequence[str]) -> Iterator[pa.Table]:
+    """About `count` searchable faces, or all of them. Files are in hash order, so their first rows will do."""
+    stretches = view.stretches()
+    share = count / max(1, view.snapshot.faces)
+    if share < 1 and len(stretches) > _MOST_FILES:
+        wanted = max(_MOST_FILES, int(2 * share * len(stretches)))
+        chosen = np.random.default_rng(0).permutation(len(stretches))[:wanted]
+        share *= len(stretches) / len(chosen)
+        stretches = [stretches[index] for index in sorted(chosen)]
+    heads = [
+        stretch._replace(positions=stretch.positions[: int(np.ceil(share * stretch.file.rows))])
+        for stretch in stretches
+    ]
+    return view.searchable(heads, columns)

@@ -1,0 +1,32 @@
+"""A gallery that format 1 wrote must open, whole, in every later release. Never regenerate the archive."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+
+from index.objects.opening import open_objects
+from tests.command import exported, result
+from tests.galleries import add, searcher
+
+
+def test_a_format_1_gallery_opens_and_can_be_extended(gallery):
+    """It has the axes of an 8-d space: 0 to 5 in an IVF-PQ release and 6 and 7 in the tail, among 150 others.
+
+    Axis 1 is erased, axis 5 has a copy, `x` is renamed to `d`, and one of the others is deleted.
+    """
+    shutil.unpack_archive(Path(__file__).parents[2] / "store/format-1.zip", gallery)
+    objects, axes = open_objects(gallery), np.eye(8, dtype=np.float32)
+    status = result("status")
+    assert [status[name] for name in ("faces", "deleted_photos", "unindexed_faces", "index")] == [157, 1, 2, "ivf-pq"]
+    assert result("check")["ok"]
+
+    hits = [each.hits[0] for each in searcher(objects).search(axes, 1, 0.01)]
+    expected = [(f"/photos/{row}.jpg", "aabbccdd"[row]) for row in range(8) if row != 1]
+    assert [(hit.photo, hit.identity) for hit in hits if hit.score > 0.999] == expected
+    assert [copy.photo for copy in hits[5].copies] == ["/photos/8.jpg"]
+
+    before = exported()
+    add(objects, axes, identities="aabbccxx")  # nothing is new, so ids, markers and aliases are still derived alike
+    assert result("cleanup", "--grace", "0s")["erasures_purged"]
+    assert exported() == before

@@ -1,0 +1,293 @@
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import faiss
+import numpy as np
+import pytest
+from faiss.contrib.inspect_tools import get_invlist
+
+from benchmarks.synthetic import Faces
+from index.objects.blobs import local_blob
+from index.objects.opening import open_objects
+from index.search import gpu, quantizer
+from index.search.filters import Filter
+from index.search.quantizer import Quantizer
+from index.search.shard import OpenShard, scan
+from index.search.shard_set import ShardSet
+from index.tables.job import Job
+from schemas.errors import GalleryError
+from schemas.log import Change
+from tests.galleries import add, build, create, random_vectors, remove, searcher, view_of
+
+SIZE = 60_000
+FACES = Faces(128)
+VECTORS = np.vstack([FACES.block(0)[1], FACES.block(1, SIZE - 50_000)[1]])
+PROBES = FACES.mated_probes(1000)[1]
+
+
+@pytest.fixture(scope="module")
+def indexed(tmp_path_factory):
+    objects = create(str(tmp_path_factory.mktemp("indexed")), 128)
+    add(objects, VECTORS, identities=np.arange(SIZE) // 4)
+    return objects, build(objects, shard_size=30_000)
+
+
+@pytest.fixture
+def copy(indexed, gallery):
+    shutil.copytree(indexed[0].uri, gallery)
+    return open_objects(gallery)
+
+
+def rows_found(objects, queries, k=1, **options):
+    results = searcher(objects).search(queries, k, 0.01, **options)
+    return np.array([[int(Path(hit.photo).stem) for hit in result.hits] for result in results])
+
+
+def test_ivf_pq_agrees_with_exact_search_and_says_how_well(indexed):
+    objects, summary = indexed
+    agreement = np.mean(rows_found(objects, PROBES)[:, 0] == (PROBES @ VECTORS.T).argmax(axis=1))
+    assert (summary.index, summary.faces, summary.shards) == ("ivf-pq", SIZE, 2)
+    assert summary.probes < summary.lists
+    assert agreement >= 0.99
+    assert summary.recall == pytest.approx(agreement, abs=0.01)
+
+
+def test_scores_are_true_cosines_best_first(indexed):
+    (result,) = searcher(indexed[0]).search(PROBES[:1], 50, 0.01)
+    scores = [hit.score for hit in result.hits]
+    assert scores == sorted(scores, reverse=True)
+    assert scores == pytest.approx([VECTORS[int(Path(hit.photo).stem)] @ PROBES[0] for hit in result.hits], abs=2e-4)
+
+
+def test_codes_and_ids_take_under_48_bytes_a_face(indexed):
+    assert sum(shard.codes.size for shard in view_of(indexed[0]).snapshot.release.shards) < 48 * SIZE
+
+
+def test_a_small_gallery_is_searched_exactly_before_and_after_a_release(place):
+    objects, vectors = create(place), random_vectors(300)
+    assert rows_found(objects, vectors[:2], 3).tolist() == [[], []]
+    add(objects, vectors[:200])
+    assert build(objects).index == "exact"
+    assert build(objects).shards_built == 0
+    add(objects, vectors[200:], first=200)
+    assert np.array_equal(rows_found(objects, vectors, 3), np.argsort(-vectors @ vectors.T)[:, :3])
+    assert rows_found(objects, vectors[:1], 1000).shape == (1, 300)
+
+
+def test_new_faces_are_found_at_once_and_then_indexed_without_retraining(copy):
+    before = view_of(copy).snapshot.release
+    new = FACES.block(2, 1000)[1]
+    add(copy, new[:500], first=SIZE)
+    assert rows_found(copy, new[:5]).ravel().tolist() == list(range(SIZE, SIZE + 5))
+    assert (build(copy).shards, view_of(copy).snapshot.release.training) == (3, before.training)
+
+    add(copy, new[500:], first=SIZE + 500)
+    assert build(copy).shards == 3  # the small shard took them in
+    assert set(before.shards) < set(view_of(copy).snapshot.release.shards)
+    assert rows_found(copy, new).ravel().tolist() == list(range(SIZE, SIZE + 1000))
+
+
+@pytest.mark.parametrize("change", ["growth", "imbalance"])
+def test_a_gallery_that_has_outgrown_its_training_is_retrained(copy, change):
+    release = view_of(copy).snapshot.release
+    if change == "growth":
+        small = release.training.model_copy(update={"faces": SIZE // 5})
+        with Job(copy) as job:
+            job.publish(lambda _: Change(release=release.model_copy(update={"training": small})))
+    else:
+        alike = VECTORS[0] + 0.3 * FACES.strangers(3000)
+        add(copy, alike / np.linalg.norm(alike, axis=1, keepdims=True), first=SIZE)
+        assert not build(copy).retrained
+    assert build(copy).retrained
+
+
+def test_k_hits_come_back_when_the_nearest_thousand_are_dead(copy):
+    order = np.argsort(-VECTORS @ PROBES[0])
+    remove(copy, [f"/photos/{row}.jpg" for row in order[:1000]])
+    (found,) = rows_found(copy, PROBES[:1], 10)
+    assert len(found) == 10
+    assert set(found) <= set(order[1000:1200])
+    assert build(copy).shards_built == 0  # too few are dead to be worth a rewrite
+
+
+def test_shards_with_many_dead_rows_are_rewritten(copy):
+    add(copy, FACES.block(2, 10_000)[1], first=SIZE)
+    build(copy)
+    remove(copy, [f"/photos/{SIZE + row}.jpg" for row in range(3000)])
+    assert build(copy).shards_built == 1
+    assert view_of(copy).snapshot.release.faces == SIZE + 7000
+
+
+def test_a_rewritten_shard_keeps_its_faces_codes_under_their_new_rows(copy, cache, monkeypatch):
+    def codes_by_photo():
+        release, found = view_of(copy).snapshot.release, set()
+        for shard in (OpenShard(copy, each, 128) for each in release.shards):
+            plain = faiss.ArrayInvertedLists(shard.codes.nlist, 32)
+            gpu.unpack_codes(shard.codes, plain)
+            photos = shard.faces["photo"].to_pylist()
+            for number in range(plain.nlist):
+                rows, codes = get_invlist(plain, number)
+                found |= {(photos[row], number, code.tobytes()) for row, code in zip(rows, codes, strict=True)}
+        return found
+
+    before, gone = codes_by_photo(), {f"/photos/{row}.jpg" for row in range(0, SIZE, 500)}
+    remove(copy, list(gone))
+    monkeypatch.delattr(Quantizer, "assign")
+    assert build(copy, most_dead=0).shards_built == 2
+    assert codes_by_photo() == {entry for entry in before if entry[0] not in gone}
+    assert rows_found(copy, VECTORS[1::500]).ravel().tolist() == list(range(1, SIZE, 500))
+
+
+def test_a_shard_whose_lists_hold_few_faces_is_scanned_once_and_still_gives_k_hits(copy, monkeypatch):
+    add(copy, FACES.strangers(12), first=SIZE)
+    build(copy)
+    small, scans, real = view_of(copy).snapshot.release.shards[-1], [], OpenShard.candidates
+    monkeypatch.setattr(OpenShard, "candidates", lambda *arguments: scans.append(1) or real(*arguments))
+    found = ShardSet(view_of(copy), [small]).search(PROBES[:50], 12, Filter())
+    assert (small.faces, len(scans), (found.ranking.rows >= 0).all()) == (12, 1, True)
+
+
+def test_a_face_removed_during_a_build_stays_removed(copy):
+    def removing_first(function, tasks):
+        if function.__name__ == "fill":
+            remove(copy, ["/photos/7.jpg"])
+        return map(function, tasks)
+
+    build(copy, removing_first, full=True)
+    assert 7 not in rows_found(copy, VECTORS[7:8], 10)
+
+
+def test_a_killed_build_leaves_the_old_release_and_its_finished_shards_are_reused(copy):
+    def dying(function, tasks):
+        yield function(tasks[0])
+        if function.__name__ == "fill":
+            raise KeyboardInterrupt
+
+    before = view_of(copy).snapshot.release
+    with pytest.raises(KeyboardInterrupt):
+        build(copy, dying, full=True, shard_size=20_000)
+    assert view_of(copy).snapshot.release == before
+    summary = build(copy, full=True, shard_size=20_000)
+    assert (summary.shards_reused, summary.shards_built) == (1, 2)
+    assert rows_found(copy, VECTORS[::1000]).ravel().tolist() == list(range(0, SIZE, 1000))
+
+
+@pytest.mark.parametrize("kind", ["codes", "vectors", "rows"])
+def test_a_missing_shard_file_is_an_error_that_a_full_reindex_repairs(copy, kind):
+    copy.delete(getattr(view_of(copy).snapshot.release.shards[1], kind).name)
+    with pytest.raises(GalleryError, match="reindex --full"):
+        searcher(copy)
+    build(copy, full=True)
+    assert rows_found(copy, VECTORS[:1]).tolist() == [[0]]
+
+
+def test_a_shard_from_a_bucket_is_verified_and_then_cached(moto, new_bucket):
+    objects, vectors = create(new_bucket(moto)), random_vectors(50, seed=71)
+    add(objects, vectors)
+    build(objects)
+    name = view_of(objects).snapshot.release.shards[0].vectors.name
+    good = objects.get(name)
+    objects.put(name, good[::-1])
+    with pytest.raises(GalleryError, match="damaged"):
+        searcher(objects)
+    objects.put(name, good)
+    searcher(objects)
+    objects.delete(name)
+    assert rows_found(objects, vectors[:1]).tolist() == [[0]]
+
+
+def test_filters_return_k_hits_however_narrow(copy):
+    add(copy, FACES.strangers(3), first=SIZE, identities=["9"] * 3, folder="/new")
+    assert set(rows_found(copy, PROBES[:1], 10, only=Filter(identities=("9",)))[0]) == {
+        36,
+        37,
+        38,
+        39,
+        SIZE,
+        SIZE + 1,
+        SIZE + 2,
+    }
+    under = np.array([row for row in range(SIZE) if str(row).startswith("12")])
+    found = rows_found(copy, PROBES[:3], 5, only=Filter(prefixes=("/photos/12",)))
+    assert np.array_equal(found, under[np.argsort(-PROBES[:3] @ VECTORS[under].T)[:, :5]])
+    assert (rows_found(copy, FACES.strangers(3), 5, only=Filter(prefixes=("/photos/",))) < SIZE).sum() == 15
+
+
+def test_one_person_with_10000_photos_crowds_nobody_out(copy):
+    alike = VECTORS[0] + 0.3 * FACES.strangers(10_000)
+    add(copy, alike / np.linalg.norm(alike, axis=1, keepdims=True), first=SIZE, identities=["star"] * 10_000)
+    build(copy)
+    (result,) = searcher(copy).search(VECTORS[:1], 5, 0.01, per_identity=True)
+    names = [hit.identity for hit in result.hits]
+    assert names[:2] == ["0", "star"]
+    assert len(set(names)) == 5
+
+
+@pytest.fixture
+def first_shard(indexed, cache):
+    objects, release = indexed[0], view_of(indexed[0]).snapshot.release
+    trained = Quantizer.load(local_blob(objects, release.training.file))
+    return OpenShard(objects, release.shards[0], 128), trained
+
+
+def test_the_8_bit_loading_that_gpus_take_agrees_with_fast_scan(first_shard):
+    shard, trained = first_shard
+    eight_bit = gpu.as_8_bit(shard.codes, trained.flat_index())
+    projected = trained.project(PROBES[:200])
+    lists = trained.probe(projected, 40)
+    fast, plain = scan(shard.codes, projected, lists, 20), scan(eight_bit, projected, lists, 20, lists_a_call=16)
+    assert (eight_bit.pq.M, eight_bit.pq.nbits, eight_bit.by_residual) == (32, 8, True)
+    assert np.abs(fast.scores - plain.scores).max() < 0.02  # fast-scan rounds its tables to bytes
+    assert np.mean([len(set(a) & set(b)) for a, b in zip(fast.rows, plain.rows, strict=True)]) > 19
+
+
+@pytest.mark.gpu
+def test_a_gpu_proposes_the_same_candidates(first_shard):
+    shard, trained = first_shard
+    projected = trained.project(PROBES[:200])
+    lists = trained.probe(projected, 40)
+    on_cpu = shard.candidates(projected, lists, 20)
+    shard.move_to_gpu(trained)
+    on_gpu = shard.candidates(projected, lists, 20)
+    assert np.mean([len(set(a) & set(b)) for a, b in zip(on_cpu, on_gpu, strict=True)]) > 18.5
+
+
+def test_with_many_lists_a_face_still_goes_to_one_of_its_nearest(first_shard):
+    projected = first_shard[1].project(VECTORS)
+    many = replace(first_shard[1], centroids=projected[: 8192 * 4 : 4].copy())
+    faces = projected[40_000:40_500]
+    scores = faces @ many.centroids.T
+    nearer = (scores > scores[np.arange(500), many.assign(faces), None]).sum(axis=1)
+    assert len(many.centroids) > quantizer.FLAT_ASSIGNMENT_LISTS
+    assert np.percentile(nearer, 90) <= 1
+
+
+@pytest.mark.parametrize(("lists", "coded"), [(8192, 128), (8192, 256), (65_536, 128)])
+def test_with_many_lists_a_face_still_goes_to_its_nearest_as_a_rule(first_shard, lists, coded):
+    many, faces = replace(first_shard[1], centroids=random_vectors(lists, coded)), random_vectors(500, coded, seed=1)
+    assert lists > quantizer.FLAT_ASSIGNMENT_LISTS
+    assert np.mean(many.assign(faces) == (faces @ many.centroids.T).argmax(axis=1)) >= 0.85
+
+
+@pytest.mark.parametrize("dimension", [20, 100, 512])
+def test_vectors_that_crowd_round_one_direction_are_indexed_at_any_dimension(gallery, dimension):
+    people = random_vectors(50_000, dimension)
+    vectors, probes = (
+        each + 2 * people[0] for each in (people, people[:300] + 0.6 * random_vectors(300, dimension, 1))
+    )
+    vectors, probes = (each / np.linalg.norm(each, axis=1, keepdims=True) for each in (vectors, probes))
+    objects = create(gallery, dimension)
+    add(objects, vectors)
+    assert build(objects).index == "ivf-pq"
+    assert np.mean(rows_found(objects, probes)[:, 0] == (probes @ vectors.T).argmax(axis=1)) >= 0.99
+
+
+def test_faces_unlike_the_rest_are_stored_in_more_lists_and_shown_once(gallery, cache):
+    faces, odd = Faces(128), random_vectors(300, 128)
+    add(objects := create(gallery, 128), np.vstack([odd, faces.block(0)[1]]))
+    build(objects)
+    (shard,) = view_of(objects).snapshot.release.shards
+    assert 600 < OpenShard(objects, shard, 128).codes.ntotal - shard.faces < 2000
+    for row, result in enumerate(searcher(objects).search(odd, 20, 0.01)):
+        assert (result.hits[0].photo, len({hit.face_id for hit in result.hits})) == (f"/photos/{row}.jpg", 20)

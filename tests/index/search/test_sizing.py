@@ -1,0 +1,32 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from index.search.sizing import CODE_BYTES, CODED_DIMENSIONS, EXACT_BELOW, plan_for
+
+GIB = 1 << 30
+GPU_CODE_BYTES = {1, 2, 3, 4, 8, 12, 16, 20, 24, 28, 32, 40, 48, 56, 64, 96}
+GPU_DIMENSIONS_A_BYTE = {1, 2, 3, 4, 6, 8, 10, 12, 16, 20, 24, 28, 32}
+
+
+@given(st.integers(EXACT_BELOW, 10**10), st.sampled_from([128, 512]), st.integers(1, 512))
+def test_every_plan_fits_its_nodes_and_a_gpu(faces, dimension, gibibytes):
+    plan = plan_for(faces, dimension, gibibytes * GIB, cores=8)
+    assert plan.ram_bytes <= 48 * faces
+    assert plan.ram_bytes < plan.nodes * gibibytes * GIB
+    assert plan.nodes <= plan.shards
+    assert plan.code_bytes in GPU_CODE_BYTES
+    assert 39 * plan.lists <= faces
+
+
+def test_every_coded_dimension_suits_a_gpu():
+    assert {dimension / CODE_BYTES for dimension in CODED_DIMENSIONS} <= GPU_DIMENSIONS_A_BYTE
+
+
+def test_a_billion_faces():
+    plan = plan_for(10**9, 512, 32 * GIB, cores=16)
+    assert (plan.lists, plan.shards, plan.nodes) == (65_536, 32, 2)
+    assert (round(plan.ram_bytes / 1e9), round(plan.disk_bytes / 1e12, 1)) == (41, 1.2)
+
+
+def test_a_small_gallery_needs_no_lists():
+    assert plan_for(EXACT_BELOW - 1, 128, GIB, cores=1).lists == 0

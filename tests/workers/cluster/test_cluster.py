@@ -1,0 +1,122 @@
+"""A Ray cluster of several nodes, joined by RAY_ADDRESS."""
+
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+import ray
+from ray.cluster_utils import Cluster
+
+from benchmarks.synthetic import Faces
+from schemas.errors import ClusterError
+from schemas.settings import Settings
+from tests import servers
+from tests.command import refusal, result
+from tests.galleries import add, build, create, random_vectors, searcher, view_of
+from tests.photos import folder_of_people
+from workers.cluster.placement import own_device, places_for
+from workers.cluster.pool import ActorPool
+from workers.cluster.runtime import connected, private_head
+from workers.ingest.batches import Backlog
+from workers.service.opening import open_searcher
+
+
+@pytest.fixture(scope="module")
+def nodes():
+    with private_head():
+        cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, "include_dashboard": False})
+    try:
+        yield cluster, [cluster.add_node(num_cpus=1) for _ in range(2)]
+    finally:
+        cluster.shutdown()
+
+
+@pytest.fixture
+def cluster(nodes, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", nodes[0].address)
+    return nodes
+
+
+def test_ingest_joins_the_cluster_and_leaves_it_running(cluster, tmp_path):
+    assert result("ingest", folder_of_people(tmp_path / "photos", 8, 2), "--model", "dlib")["faces_accepted"] == 16
+    with connected():
+        assert len(ray.nodes()) == 3
+        assert len({actor["Address"]["NodeID"] for actor in ray._private.state.actors().values()}) == 2
+
+
+def test_a_pool_works_with_the_actors_that_there_is_room_for(cluster):
+    with connected(), ActorPool(lambda: "text", [{"num_cpus": 1}] * 3) as pool:
+        assert [pool.call("upper", timeout=60) for _ in range(4)] == ["TEXT"] * 4
+
+
+@pytest.mark.slow
+def test_shards_are_built_and_searched_across_nodes_even_as_one_is_killed(cluster, gallery):
+    faces = Faces(128)
+    objects = create(gallery, 128)
+    add(objects, faces.block(0)[1])
+    assert result("reindex", "--shard-size", 12_500)["shards"] == 4
+    view, probes = view_of(objects), faces.mated_probes(20)[1]
+    expected = searcher(objects).search(probes, 5, 0.01)
+
+    too_small_for_one = Settings.load(search_memory=sum(shard.memory for shard in view.snapshot.release.shards))
+    answers = []
+    with open_searcher(view, too_small_for_one) as remote, ThreadPoolExecutor(2) as threads:
+
+        def load(until):
+            while len(answers) < until:
+                answers.append(remote.search(probes, 5, 0.01))
+
+        running = [threads.submit(load, 200) for _ in range(2)]
+        servers.wait_until(lambda: answers or running[0].done())
+        job = ray.JobID.from_hex(ray.get_runtime_context().get_job_id())
+        # Ray spreads actors only as best it can, so the node to kill is one that really has one.
+        busy = {actor["Address"]["NodeID"] for actor in ray._private.state.actors(job_id=job).values()}
+        cluster[0].remove_node(next(node for node in cluster[1] if node.node_id in busy))
+        for each in running:
+            each.result()
+        answers.append(remote.search(probes, 5, 0.01))
+        states = [actor["State"] for actor in ray._private.state.actors(job_id=job).values()]
+    assert all(answer == expected for answer in answers)
+    assert states.count("ALIVE") == 2 < len(states)
+
+
+def test_an_index_too_large_for_this_machine_is_refused_without_a_cluster(gallery):
+    objects = create(gallery)
+    add(objects, random_vectors(100))
+    build(objects)
+    with (
+        pytest.raises(ClusterError, match="RAY_ADDRESS"),
+        open_searcher(view_of(objects), Settings.load(search_memory=100)),
+    ):
+        pass
+
+
+def test_a_source_that_only_the_driver_can_see_is_a_clear_error(cluster, tmp_path, monkeypatch):
+    def unmounted(*arguments, real=Backlog):
+        photos.rename(tmp_path / "elsewhere")  # it has been listed, and the workers will not find it
+        return real(*arguments)
+
+    photos = folder_of_people(tmp_path / "photos", 1, 1)
+    monkeypatch.setattr("flows.ingest.Backlog", unmounted)
+    assert "worker cannot see" in refusal("ingest", photos, "--model", "dlib")
+
+
+@pytest.mark.slow
+def test_actors_share_the_gpus_and_take_their_device_from_ray(cluster, monkeypatch):
+    """The GPU is a logical one, so nothing is loaded."""
+
+    def devices(**flags):
+        places = places_for(Settings.load(**flags), 99, "model")
+        with ActorPool(lambda: SimpleNamespace(device=own_device), places[:1]) as pool:
+            return [(place.get("num_gpus"), pool.call("device", timeout=60)) for place in places]
+
+    with connected(), ThreadPoolExecutor(1) as threads:
+        with pytest.raises(ClusterError, match="No GPU joined"):
+            places_for(Settings.load(device="cuda", gpu_wait="0.5s"), 99, "model")
+        waiting = threads.submit(devices, device="cuda")
+        node = cluster[0].add_node(num_cpus=2, num_gpus=1)
+        try:
+            assert waiting.result() == devices() == [(0.5, "cuda")] * 2
+            assert set(devices(device="cpu")) == {(None, "cpu")}
+        finally:
+            cluster[0].remove_node(node)

@@ -1,0 +1,54 @@
+"""The driver's side of the ingest actors."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from index.sources.pending import PendingPhoto
+from schemas.log import Recipe
+from schemas.settings import NodeCache, Settings
+from workers.cluster import runtime
+from workers.cluster.placement import own_device, places_for
+from workers.cluster.pool import ActorLostError, ActorPool
+from workers.ingest.batches import BATCH_SECONDS, Assignment, BatchResult
+
+_PHOTOS_AN_ACTOR = 8  # fewer are done before another actor has started
+
+
+class PhotoActors:
+    def __init__(self, pool: ActorPool, photo_timeout: float) -> None:
+        self.size = pool.size
+        self.wait_until_started = pool.wait_until_started
+        self._call: Callable[..., BatchResult] = partial(pool.call, timeout=BATCH_SECONDS + photo_timeout)
+
+    def process(self, assignment: Assignment, photos: list[PendingPhoto]) -> BatchResult:
+        """If the actor is lost, its photos come back as suspects; a suspect that loses another one has failed."""
+        try:
+            return self._call("process", assignment, photos)
+        except ActorLostError as error:
+            if not photos[0].suspect:
+                return BatchResult(None, Counter(), [], [photo._replace(suspect=True) for photo in photos])
+            try:
+                return self._call("give_up", assignment, photos[0], str(error))
+            except ActorLostError:
+                return BatchResult(None, Counter(), [], photos)
+
+
+@contextmanager
+def photo_actors(recipe: Recipe, settings: Settings, photos: Callable[[], float]) -> Iterator[PhotoActors]:
+    """`photos` says how many are coming, and is asked once Ray is running."""
+    with runtime.connected():
+        assert recipe.model
+        most = math.inf if settings.warm_actors else photos() / _PHOTOS_AN_ACTOR
+        places = places_for(settings, most, recipe.model.fingerprint)
+        with ActorPool(partial(_worker, recipe, settings.model, settings.node_cache), places) as pool:
+            yield PhotoActors(pool, settings.photo_timeout)
+
+
+def _worker(recipe: Recipe, model: str | None, cache: NodeCache) -> Any:
+    from workers.ingest.worker import PhotoWorker  # the driver need not load OpenVINO
+
+    return PhotoWorker(recipe, model, own_device(), cache.path)

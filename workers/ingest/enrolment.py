@@ -1,0 +1,158 @@
+"""Gathering the table rows for one batch of photos."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+from index.gallery import markers
+from index.gallery.deletion import set_aside
+from index.gallery.inheritance import inherit, inherit_all
+from index.matching.matcher import Matcher
+from index.sources.pending import DOCUMENTS, PendingPhoto
+from index.sources.source import Source, has_moved
+from index.tables.draft import Draft
+from index.tables.keys import face_id, key_of, keys_of
+from index.tables.records import PhotoRecord, Row
+from index.tables.segments import Edit
+from index.tables.view import View
+from schemas.errors import PhotoError
+from schemas.options import PASSING_FAILURES, PhotoStatus
+from schemas.tables import PHOTOS, READER, WITHHELD
+from workers.vision.pipeline import Faces
+
+_SEEN = ("main", "page", "box", "landmarks", "detection_score", "quality", "rejected", "embedding")
+
+
+class Sighting(NamedTuple):
+    """What is in some bytes, whatever they are named."""
+
+    faces: list[Row]
+    levels: list[str]
+
+    @classmethod
+    def of(cls, faces: Faces) -> "Sighting":
+        vectors = iter(faces.vectors)
+        columns = (
+            [face == 0 for face in range(len(faces))],
+            [page + 1 if page else None for page in faces.pages.tolist()],
+            faces.boxes.tolist(),
+            faces.landmarks.reshape(-1, 10).tolist(),
+            faces.detection_scores.tolist(),
+            faces.quality.tolist(),
+            faces.rejected,
+            [None if reason else next(vectors) for reason in faces.rejected],
+        )
+        return cls([dict(zip(_SEEN, values, strict=True)) for values in zip(*columns, strict=True)], list(faces.levels))
+
+
+class PhotoRows:
+    """Takes one outcome for each photo, and makes the edit that replaces what the gallery had for it."""
+
+    def __init__(self, view: View, source: Source, photos: list[PendingPhoto]) -> None:
+        self.tally: Counter[str] = Counter()
+        self._snapshot, self._source = view.snapshot, source
+        self._matcher = Matcher.of(view)
+        self._draft = Draft(view)
+        self._draft.presume_absent(keys_of(photo.photo for photo in photos if not photo.known))
+        self._draft.records(keys_of(photo.photo for photo in photos))
+        self._draft.markers(photo.photo for photo in photos)
+        self._twins: dict[str, list[PhotoRecord]] = defaultdict(list)
+        self._elsewhere: dict[str, list[PhotoRecord]] = {}  # twins that have not been looked for yet
+
+    def still_holds(self, photo: PendingPhoto, content: str | None = None) -> bool:
+        """Whether the stored faces are right, going by the content if given and else by the listing."""
+        old = self._draft.record(photo.photo)
+        if not old or not self._is_current(old):
+            return False
+        return bool(old.row["content"] == content if content else old.row["version"] == photo.version)
+
+    def look_up(self, contents: Iterable[str]) -> None:
+        unseen = set(contents) - set(self._twins)
+        self._draft.markers(unseen)
+        for record in self._draft.with_content(unseen):
+            self._twins[record.row["content"]].append(record)
+
+    def seen_before(self, content: str) -> Sighting | None:
+        """What the gallery knows of these bytes, if that saves looking at them."""
+        if markers.bars_all(self._draft, content):
+            return Sighting([], [])
+        for twin in filter(self._is_current, self._twins[content]):
+            # A deleted photo's vectors are dropped when the gallery changes its model.
+            if all(face["rejected"] or face["embedding"] is not None for face in twin.faces):
+                return Sighting([{name: face[name] for name in _SEEN} for face in twin.faces], twin.row["levels"])
+        return None
+
+    def keep(self, photo: PendingPhoto) -> None:
+        record = self._draft.record(photo.photo)
+        assert record
+        record.row["version"] = photo.version
+        if photo.label and record.row["label"] not in (photo.label, WITHHELD):
+            self.tally["relabelled"] += 1
+            record.relabel(photo.label)
+
+    def add(self, photo: PendingPhoto, content: str, seen: Sighting) -> None:
+        draft = self._draft
+        status = PhotoStatus.OK if seen.faces else PhotoStatus.NO_FACE
+        record = _record(photo, status=status, content=content, levels=seen.levels)
+        record.row["min_face"] = self._snapshot.recipe.min_face
+        own: Row = {"key": record.row["key"], "photo": photo.photo, "identity": None, "enrolled": datetime.now(UTC)}
+        for face in seen.faces:
+            evidence = f"{content}{face['box']}{face['page'] or ''}".encode()
+            record.faces.append({**face, **own, "face_id": face_id(photo.photo, own["key"], evidence)})
+        if photo.label:
+            record.relabel(photo.label)
+        gone = draft.record(photo.photo, deleted=True)
+        inherit_all(record, list(filter(None, [draft.record(photo.photo), gone, *self._twins[content]])), self._matcher)
+        self._take_over_if_moved(record)
+        markers.carry_over(draft, record)
+        if gone and gone.row["content"] == content:
+            draft.drop(gone)
+        draft.put(record)
+
+        self.tally["processed"] += 1
+        erased = markers.marked(draft, record)
+        self.tally["erased"] += len(erased)
+        if draft.markers([content])[content] and not markers.strike(draft, record, erased):
+            return
+        draft.markers([photo.photo])[photo.photo].clear()
+        self.tally["no_face"] += not record.faces
+        self.tally.update(f"rejected.{face['rejected']}" if face["rejected"] else "accepted" for face in record.faces)
+
+    def fail(self, photo: PendingPhoto, error: PhotoError) -> None:
+        self.tally["processed"] += 1
+        self.tally[f"failed.{error.failure}"] += 1
+        old = self._draft.record(photo.photo)
+        if old and error.failure in PASSING_FAILURES and (old.faces or old.row["error"] == str(error)):
+            return  # its faces stay until the photo can be read again
+        record = _record(photo, status=PhotoStatus.FAILED, failure=error.failure, error=str(error))
+        record.row["label"] = photo.label or (old and old.row["label"])
+        if old and old.faces:
+            set_aside(self._draft, old)  # it may be half copied, and should then get its labels and markers back
+        self._draft.put(record)
+
+    def edit(self) -> Edit:
+        return self._draft.edit()
+
+    def _take_over_if_moved(self, record: PhotoRecord) -> None:
+        """Drop the records of these bytes in other sources whose paths are gone. For this one, the listing tells."""
+        content = record.row["content"]
+        if content not in self._elsewhere:
+            twins = (twin for twin in self._twins[content] if not twin.deleted and twin.row["version"])
+            self._elsewhere[content] = [twin for twin in twins if not twin.photo.startswith(self._source.prefix)]
+        while self._elsewhere[content]:
+            if has_moved((twin := self._elsewhere[content].pop()).photo, record.photo):
+                inherit(record, twin, self._matcher)
+                self._draft.drop(twin)
+                self.tally["moved"] += 1
+
+    def _is_current(self, record: PhotoRecord) -> bool:
+        recipe = self._snapshot.recipe
+        if record.row["reader"] != READER and (not record.faces or record.photo.lower().endswith(DOCUMENTS)):
+            return False
+        return recipe.quality in (record.row["levels"] or ()) and record.row["min_face"] == recipe.min_face
+
+
+def _record(photo: PendingPhoto, **fields: Any) -> PhotoRecord:
+    row = dict.fromkeys(PHOTOS.names) | {"key": key_of(photo.photo), "photo": photo.photo, "version": photo.version}
+    return PhotoRecord(row | {"reader": READER} | fields)

@@ -1,0 +1,1 @@
+"""Each use case once. Commands, routes and the Python API only parse, call these and print."""

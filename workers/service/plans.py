@@ -1,0 +1,20 @@
+"""The sizing that `reindex --plan` prints."""
+
+import os
+
+import psutil
+
+from index.log.commits import Log
+from index.objects.opening import open_gallery
+from index.search.sizing import plan_for
+from schemas.settings import Settings
+from schemas.summaries import Plan
+
+_USUAL_DIMENSION = 512
+
+
+def sizing(faces: int, settings: Settings) -> Plan:
+    """For nodes like this machine, and vectors like the gallery's if there is one."""
+    snapshot = Log(open_gallery(settings)).latest()
+    dimension = snapshot.recipe.dimension if snapshot else _USUAL_DIMENSION
+    return plan_for(faces, dimension, psutil.virtual_memory().total, os.cpu_count() or 1, settings.shard_size)

@@ -1,0 +1,93 @@
+"""Searching and comparing by photo."""
+
+import io
+import os
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+import numpy as np
+from PIL import Image
+
+from index.matching.matcher import Matcher, raised
+from index.sources.photo_files import read_photo
+from schemas.arrays import Floats
+from schemas.errors import InputError, PhotoError
+from schemas.log import Recipe
+from schemas.options import Device, Quality
+from schemas.results import Comparison, FaceResult, QueryResult
+from schemas.settings import Settings
+from workers.models.gallery_pack import gallery_pack
+from workers.vision.pipeline import Faces, Pipeline
+
+_WARM_FACES = 5
+
+
+class Probes:
+    """Turns probe photos into faces as the gallery's own were, except that poor faces are embedded too."""
+
+    def __init__(self, recipe: Recipe, settings: Settings, lasting: bool = False) -> None:
+        """Left to choose, only a `lasting` process takes a GPU: starting on one is slower than a few photos."""
+        device = settings.device if lasting or settings.device is Device.CUDA else Device.CPU
+        pipeline = Pipeline(gallery_pack(recipe, settings.model), settings.cache, device, os.cpu_count() or 1)
+        level = Quality.STANDARD if recipe.quality is Quality.OFF else recipe.quality
+        self._embedder = pipeline.embedder
+        self.poor_regions = pipeline.poor_regions
+        self._process = partial(pipeline.process, level=level, min_face=recipe.min_face, embed_rejected=True)
+
+    def warm_up(self) -> None:
+        """Networks compile on first use."""
+        Image.new("RGB", (256, 256)).save(blank := io.BytesIO(), "JPEG")
+        self.of_bytes([blank.getvalue()])
+        self._embedder.embed([np.zeros((self._embedder.side, self._embedder.side, 3), np.uint8)] * _WARM_FACES)
+
+    def of_bytes(self, photos: Iterable[bytes]) -> list[Faces | PhotoError]:
+        return list(self._process(photos))
+
+    def of_files(self, photos: Iterable[str]) -> list[Faces | PhotoError]:
+        read = map(read_photo, photos)
+        return [data if isinstance(data, PhotoError) else self.of_bytes([data])[0] for data in read]
+
+
+def search_photos(
+    photos: Sequence[str], found: Sequence[Faces | PhotoError], search: Callable[[Floats], list[FaceResult]]
+) -> list[QueryResult]:
+    vectors = [faces.vectors for faces in found if isinstance(faces, Faces)]
+    answers = iter(search(np.concatenate(vectors)) if vectors else ())
+    results = []
+    for photo, faces in zip(photos, found, strict=True):
+        name = photo.encode(errors="backslashreplace").decode()
+        if isinstance(faces, PhotoError):
+            results.append(QueryResult(query=name, faces=[], error=str(faces)))
+            continue
+        details = (
+            {
+                "box": faces.boxes[face].tolist(),
+                "quality": round(float(faces.quality[face]), 3),
+                "rejected": faces.rejected[face],
+                "page": int(faces.pages[face]) + 1 if faces.pages[face] else None,
+            }
+            for face in np.flatnonzero(faces.embedded)
+        )
+        results.append(QueryResult(query=name, faces=[next(answers).model_copy(update=each) for each in details]))
+    return results
+
+
+def compare_photos(
+    photos: Sequence[str], found: Sequence[Faces | PhotoError], matcher: Matcher, fmr: float
+) -> Comparison:
+    a, b = map(main_vector, photos, found)
+    score = round(min(1.0, float(a @ b)), 6)
+    stated = matcher.threshold(fmr, faces=1)
+    penalty = matcher.readability.penalties(np.stack([a, b])).sum(keepdims=True)
+    (needed,) = raised(stated.threshold, penalty).tolist()
+    threshold = stated.model_copy(update={"threshold": needed})
+    return Comparison(score=score, match=score >= needed, unreadable=np.isinf(penalty[0]), **threshold.model_dump())
+
+
+def main_vector(photo: str, faces: Faces | PhotoError) -> Floats:
+    if isinstance(faces, PhotoError):
+        raise InputError(f"Cannot use {photo} ({faces}).")
+    if not len(faces):
+        raise InputError(f"No face was found in {photo}.")
+    vector: Floats = faces.vectors[0]
+    return vector

@@ -1,0 +1,72 @@
+"""Whether two source photos are one picture. Vectors cannot tell a copy from the next shot of a series; pixels can."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from index.sources.photo_files import read_photo
+from index.tables.records import Row, at_place, page_index
+from schemas.arrays import Floats
+from schemas.errors import PhotoError
+from workers.vision.photo import Photo
+
+_SIDE = 24  # of the thumbnails that are compared: so coarse that compression and scaling leave them alone
+_DECODED = 4 * _SIDE  # pixels across the face
+_DIFFERENCE = 3.5  # grey levels, root mean square
+_SHAPE = 0.02
+_MARGIN = 0.4  # of a face's width
+_LOOKS_KEPT = 1024  # of up to about 150 kB
+
+
+def same_picture(a: Row, b: Row) -> bool | None:
+    """Of two faces' photos, as a whole and where the first face is. None if one cannot be read."""
+    try:
+        return difference(a, b) <= _DIFFERENCE
+    except PhotoError:
+        return None
+
+
+def difference(a: Row, b: Row) -> float:
+    ours, theirs = (_look_at(face["photo"], face["face_id"], page_index(face), tuple(face["box"])) for face in (a, b))
+    if abs(ours.size[0] * theirs.size[1] / (ours.size[1] * theirs.size[0]) - 1) > _SHAPE:
+        return np.inf
+    scaled_box = [round(at * ours.size[0] / theirs.size[0]) for at in b["box"]]
+    if at_place([a], {**a, "box": scaled_box}) is None:
+        return np.inf
+    shares = np.divide(a["box"], ours.size * 2)
+    pairs = (ours.whole, theirs.whole), (ours.part(shares), theirs.part(shares))
+    return max(float(np.sqrt(np.mean((first - second) ** 2))) for first, second in pairs)
+
+
+class _Look(NamedTuple):
+    """The little of a photo that it takes to compare one of its faces."""
+
+    size: tuple[int, int]
+    decoded_size: tuple[int, int]
+    whole: Floats
+    around: Image.Image  # the face with a margin
+    corner: tuple[int, int]  # of that
+
+    def part(self, shares: np.ndarray) -> Floats:
+        """A thumbnail of a box near the face, given in shares of the photo."""
+        box = np.clip(shares * (self.decoded_size * 2) - self.corner * 2, 0, self.around.size * 2)
+        return _thumbnail(self.around, tuple(box))
+
+
+@lru_cache(maxsize=_LOOKS_KEPT)
+def _look_at(photo: str, face_id: str, page: int, box: tuple[int, ...]) -> _Look:
+    """The face id changes with the photo's bytes, and so keeps the cache true."""
+    if isinstance(data := read_photo(photo), PhotoError):
+        raise data
+    decoded, width = Photo(data, page), box[2] - box[0]
+    scale = 1 / (1 << max(0, (width // _DECODED).bit_length() - 1))
+    grey = Image.fromarray(decoded.scaled(scale)).convert("L")
+    wider = (np.array(box) + np.array([-1, -1, 1, 1]) * width * _MARGIN) * scale
+    left, top, right, bottom = np.clip(wider, 0, grey.size * 2).round().astype(int).tolist()
+    return _Look(decoded.size, grey.size, _thumbnail(grey), grey.crop((left, top, right, bottom)), (left, top))
+
+
+def _thumbnail(image: Image.Image, box: tuple[float, float, float, float] | None = None) -> Floats:
+    return np.asarray(image.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR, box), np.float32)
