@@ -8,9 +8,9 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest import mock
 
 import ray
+from ray._private.node import Node
 from ray.exceptions import RayTaskError
 from ray.job_config import JobConfig
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -90,8 +90,18 @@ def private_head() -> Iterator[None]:
     and the log forwarder are left out too: they have nothing to do here, and slow the start.
     """
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # or Ray would write one under ~/.ray
-    with mock.patch.multiple("ray._private.node.Node", **dict.fromkeys(_LEFT_OUT, mock.DEFAULT)):
+    originals = {name: getattr(Node, name) for name in _LEFT_OUT}  # fails, before Ray starts, if Ray renames a method
+    try:
+        for name in originals:
+            setattr(Node, name, _start_nothing)
         yield
+    finally:
+        for name, method in originals.items():
+            setattr(Node, name, method)
+
+
+def _start_nothing(*args: object, **kwargs: object) -> None:
+    pass
 
 
 @contextmanager
