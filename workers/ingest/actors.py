@@ -50,5 +50,7 @@ def photo_actors(recipe: Recipe, settings: Settings, photos: Callable[[], float]
 
 def _worker(recipe: Recipe, model: str | None, cache: NodeCache) -> Any:
     from workers.ingest.worker import PhotoWorker  # the driver need not load OpenVINO
+    from workers.vision.decoding import use_large_pillow_blocks
 
+    use_large_pillow_blocks()
     return PhotoWorker(recipe, model, own_device(), cache.path)

@@ -3,9 +3,12 @@
 import io
 import math
 import re
+import struct
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
 
 import numpy as np
 import pi_heif
@@ -20,8 +23,9 @@ MAX_PAGES, MAX_DOCUMENT_PIXELS = 200, 2_000_000_000  # of a TIFF
 MAX_FRAMES = 32  # of an animation, that are tried for a face
 
 # Naming the formats keeps a file from reaching a plugin that runs another program, as EPS does.
-_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF", "PPM", "JPEG2000")
+_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM", "JPEG2000")
 _ANIMATED = ("GIF", "PNG", "WEBP", "AVIF")
+_HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"hevm", b"hevs", b"mif1", b"msf1")
 _JPEG_XL = (b"\xff\x0a", b"\0\0\0\x0cJXL ")
 _SUBFILE_TAG, _THUMBNAIL_OR_MASK = 254, 0b101
 _BACKGROUND = (128, 128, 128)  # shows through transparent pixels
@@ -31,9 +35,29 @@ _JPEG_NEXT_SCAN = re.compile(rb"\xff(\xc4[\x00-\x04]|\xda\x00[\x08\x0a\x0c\x0e]|
 _JPEG_END = b"\xff\xd9"
 _JPEG_FILLER = b"".join(b"\x55" * 64 + bytes([0xFF, restart]) for restart in range(0xD0, 0xD8)) * 2
 
-pi_heif.register_heif_opener()
-ImageFile.MAXBLOCK = 6 << 20  # pixels leave Pillow in one piece, not in many that are then joined
-Image.MAX_IMAGE_PIXELS = None  # MAX_PIXELS is checked instead; Pillow's own limit refuses 200 MP phone photos
+_BLOCK_BYTES = 6 << 20
+
+_in_decoding = ContextVar("in_decoding", default=False)
+_check_pillow_limit = Image._decompression_bomb_check
+
+
+def _check_pillow_limit_outside_decoding(*args: Any, **kwargs: Any) -> None:
+    if not _in_decoding.get():
+        _check_pillow_limit(*args, **kwargs)
+
+
+# Pillow's pixel limit refuses 200 MP phone photos, so `open_image` checks MAX_PIXELS instead. The limit is a single
+# setting for the whole process, and the TIFF, GIF, WebP and MPO plugins check it themselves. Wrapping the check
+# exempts only the code inside `decoding()`; every other use of Pillow, in any thread, keeps the limit.
+Image._decompression_bomb_check = _check_pillow_limit_outside_decoding
+
+
+def use_large_pillow_blocks() -> None:
+    """Have Pillow copy pixels out in one block, which is faster than joining many small blocks.
+
+    The setting is process-wide, so call this only in a process that facedex owns.
+    """
+    ImageFile.MAXBLOCK = _BLOCK_BYTES
 
 
 def open_image(data: bytes, page: int = 0) -> Image.Image:
@@ -44,7 +68,7 @@ def open_image(data: bytes, page: int = 0) -> Image.Image:
     if data[4:12] == b"ftypavif":
         data = _conforming_avif(data)
     with decoding():
-        image = _jpeg_xl(data) if data.startswith(_JPEG_XL) else Image.open(io.BytesIO(data), formats=_FORMATS)
+        image = _jpeg_xl(data) if data.startswith(_JPEG_XL) else _open_with_pillow(data)
         if page:
             image.seek(page)
     if image.width * image.height > MAX_PIXELS:
@@ -111,9 +135,10 @@ def as_rgb(image: Image.Image) -> Image.Image:
 
 @contextmanager
 def decoding() -> Iterator[None]:
-    """Turn a decoder's errors into ours."""
+    """Turn a decoder's errors into PhotoError, and lift Pillow's pixel limit for this thread."""
+    token = _in_decoding.set(True)
     try:
-        with warnings.catch_warnings(action="ignore"):  # about odd metadata, which is not used
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # about odd metadata, which is not used
             yield
     except PhotoError:
         raise
@@ -123,6 +148,28 @@ def decoding() -> Iterator[None]:
         raise PhotoError(Failure.CRASHED, "too little memory to decode it") from None
     except Exception as error:  # decoders raise many types for damaged data
         raise PhotoError(Failure.CORRUPT, " ".join(str(error).split())) from None
+    finally:
+        _in_decoding.reset(token)
+
+
+def _open_with_pillow(data: bytes) -> Image.Image:
+    try:
+        image = Image.open(io.BytesIO(data), formats=_FORMATS)
+    except UnidentifiedImageError:
+        if data[4:8] != b"ftyp" or data[8:12] not in _HEIF_BRANDS:
+            raise
+        return _open_heif(data)
+    image.decodermaxblock = _BLOCK_BYTES
+    return image
+
+
+def _open_heif(data: bytes) -> Image.Image:
+    """Call the plugin directly, because registering it would change what `Image.open` accepts in the whole process."""
+    try:
+        image: Image.Image = pi_heif.HeifImageFile(io.BytesIO(data))
+    except (SyntaxError, IndexError, TypeError, struct.error):  # how a Pillow plugin declines a file
+        raise UnidentifiedImageError from None
+    return image
 
 
 def _is_page(tiff: Image.Image) -> bool:
@@ -141,7 +188,8 @@ def _jpeg_xl(data: bytes) -> Image.Image:
         raise PhotoError(Failure.TOO_LARGE, f"over {len(room):,} bytes of pixels") from None
     if pixels.dtype != np.uint8:
         pixels = pixels >> 8 if pixels.dtype == np.uint16 else np.clip(pixels, 0, 1) * 255
-    return Image.fromarray(pixels.astype(np.uint8, copy=False))
+    with np.errstate(invalid="ignore"):  # floating-point pixels may be NaN
+        return Image.fromarray(pixels.astype(np.uint8, copy=False))
 
 
 def _conforming_avif(data: bytes) -> bytes:

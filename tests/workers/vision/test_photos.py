@@ -1,7 +1,11 @@
 """The same picture gives the same faces, however it was saved."""
 
+import io
 import struct
+import subprocess
+import sys
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import imagecodecs
 import numpy as np
@@ -13,6 +17,7 @@ from schemas.errors import PhotoError
 from schemas.options import Quality
 from tests.photos import astronaut, encoded, hopper, portrait, scene
 from workers.vision import pipeline as pipeline_module
+from workers.vision.decoding import decoding
 from workers.vision.geometry import overlaps
 from workers.vision.photo import Photo
 
@@ -110,6 +115,38 @@ def test_a_200_megapixel_photo_is_read(pipeline):
     (faces,) = faces_of(pipeline, huge)
     assert faces.rejected[0] is None
     assert np.abs(faces.boxes[0].reshape(2, 2).mean(axis=0) - (9000 + 4 * 224, 5000 + 4 * 120)).max() < 60
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "MPO", "PNG", "TIFF", "GIF", "WEBP", "AVIF", "BMP"])
+def test_pillows_pixel_limit_binds_the_caller_but_not_facedex(monkeypatch, kind):
+    image = astronaut().resize((1300, 1300))  # large enough to be shrunk inside Pillow
+    pages = {"save_all": True, "append_images": [image.rotate(90)]} if kind in ("MPO", "TIFF", "GIF") else {}
+    data = encoded(image, kind, **pages)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
+
+    first = Photo(data)
+    for photo in (first, *first.later_pages(), *first.later_frames()):
+        assert photo.scaled(1).shape == (1300, 1300, 3)
+        assert photo.warp(np.array([[4, 0, 0], [0, 4, 0]], np.float32), 112).shape == (112, 112, 3)
+    with pytest.raises(Image.DecompressionBombError):
+        Image.open(io.BytesIO(data))
+
+
+def test_another_thread_keeps_pillows_pixel_limit_while_a_photo_is_decoded():
+    with ThreadPoolExecutor(1) as thread, decoding():
+        error = thread.submit(Image.open, io.BytesIO(png_header(16320, 12240))).exception()
+    assert isinstance(error, Image.DecompressionBombError)
+
+
+def test_importing_the_decoder_leaves_pillows_settings_alone():
+    script = """
+from PIL import Image, ImageFile
+before = Image.MAX_IMAGE_PIXELS, ImageFile.MAXBLOCK
+import workers.vision.photo
+assert (Image.MAX_IMAGE_PIXELS, ImageFile.MAXBLOCK) == before
+assert "HEIF" not in Image.OPEN
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 @pytest.mark.parametrize("side", [120, 700, 1500])
