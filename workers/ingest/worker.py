@@ -20,7 +20,7 @@ from schemas.options import Device, Failure
 from workers.ingest.batches import BATCH_SECONDS, Assignment, BatchResult
 from workers.ingest.enrolment import PhotoRows, Sighting
 from workers.models.gallery_pack import gallery_pack
-from workers.vision.pipeline import Pipeline
+from workers.vision.pipeline import Faces, Pipeline
 
 _PARALLEL_READS = 32
 _LOOKED_UP_TOGETHER = 128
@@ -39,65 +39,88 @@ class PhotoWorker:
             assignment.view.require_lease(assignment.job)
             self._last_job = assignment.job
         recipe = assignment.view.snapshot.recipe
-        rows = PhotoRows(assignment.view, assignment.source, photos)
-        unread: deque[PendingPhoto] = deque()
-        for photo in photos:
-            if rows.still_holds(photo):
-                rows.keep(photo)
-            else:
-                unread.append(photo)
-
-        waiting: dict[str, list[PendingPhoto]] = {}  # by content, in the order that it entered the pipeline
-        outcomes: dict[str, Sighting | PhotoError | None] = {}
+        batch = _Batch(assignment, photos, deadline)
         readers = ThreadPoolExecutor(_PARALLEL_READS if assignment.source.is_remote else 2)
-
-        def settle(photo: PendingPhoto, content: str, outcome: Sighting | PhotoError) -> None:
-            if isinstance(outcome, PhotoError):
-                rows.fail(photo, outcome)
-            else:
-                rows.add(photo, content, outcome)
-
-        def fetches() -> Iterator[Fetched]:
-            coming = readers.map(partial(_fetch, assignment.source), list(unread))
-            first = list(itertools.islice(coming, _PARALLEL_READS))  # work starts after one round of reads
-            for part in itertools.chain([first], in_parts(coming, _LOOKED_UP_TOGETHER)):
-                rows.look_up(fetched[1] for fetched in part if isinstance(fetched, tuple))
-                yield from part
-
-        def unseen() -> Iterator[bytes]:
-            for fetched in fetches():
-                photo = unread.popleft()
-                if isinstance(fetched, PhotoError):
-                    rows.fail(photo, fetched)
-                elif fetched is None:
-                    rows.tally["vanished"] += 1
-                elif rows.still_holds(photo, content := fetched[1]):
-                    rows.keep(photo)
-                elif outcome := outcomes.get(content) or rows.seen_before(content):
-                    settle(photo, content, outcome)
-                else:
-                    waiting.setdefault(content, []).append(photo)
-                    if len(waiting[content]) == 1:
-                        rows.tally["embedded"] += 1
-                        yield fetched[0]
-                if time.monotonic() > deadline:
-                    return
-
         try:
-            for result in self._pipeline.process(unseen(), recipe.quality, recipe.min_face):
-                content = next(iter(waiting))
-                outcomes[content] = outcome = result if isinstance(result, PhotoError) else Sighting.of(result)
-                for photo in waiting.pop(content):
-                    settle(photo, content, outcome)
+            for result in self._pipeline.process(batch.new_contents(readers), recipe.quality, recipe.min_face):
+                batch.record_next(result)
         finally:
             readers.shutdown(wait=False, cancel_futures=True)
-        return _written(assignment, rows, photos, list(unread))
+        return _written(assignment, batch.rows, photos, list(batch.unread))
 
     def give_up(self, assignment: Assignment, photo: PendingPhoto, cause: str) -> BatchResult:
         """Record a photo that takes its actor down, without opening it."""
         rows = PhotoRows(assignment.view, assignment.source, [photo])
         rows.fail(photo, PhotoError(Failure.CRASHED, cause))
         return _written(assignment, rows, [photo], [])
+
+
+class _Batch:
+    """Tracks the photos of one batch through the pipeline, which sees each distinct content only once."""
+
+    def __init__(self, assignment: Assignment, photos: list[PendingPhoto], deadline: float) -> None:
+        self.rows = PhotoRows(assignment.view, assignment.source, photos)
+        self.unread: deque[PendingPhoto] = deque()
+        self._source = assignment.source
+        self._deadline = deadline
+        # Both are keyed by content hash. `_waiting` is in the order in which the contents entered the pipeline.
+        self._waiting: dict[str, list[PendingPhoto]] = {}
+        self._outcomes: dict[str, Sighting | PhotoError] = {}
+        for photo in photos:
+            if self.rows.still_holds(photo):
+                self.rows.keep(photo)
+            else:
+                self.unread.append(photo)
+
+    def new_contents(self, readers: ThreadPoolExecutor) -> Iterator[bytes]:
+        """Yield the bytes that need the pipeline and record every other photo at once. Stops at the deadline."""
+        for fetched in self._fetch_in_order(readers):
+            photo = self.unread.popleft()
+            if isinstance(fetched, PhotoError):
+                self.rows.fail(photo, fetched)
+            elif fetched is None:
+                self.rows.tally["vanished"] += 1
+            else:
+                data, content = fetched
+                if self._admit(photo, content):
+                    self.rows.tally["embedded"] += 1
+                    yield data
+            if time.monotonic() > self._deadline:
+                return
+
+    def record_next(self, result: Faces | PhotoError) -> None:
+        """Record the pipeline's next result for every photo that has that content."""
+        content = next(iter(self._waiting))
+        outcome = result if isinstance(result, PhotoError) else Sighting.of(result)
+        self._outcomes[content] = outcome
+        for photo in self._waiting.pop(content):
+            self._record(photo, content, outcome)
+
+    def _fetch_in_order(self, readers: ThreadPoolExecutor) -> Iterator[Fetched]:
+        """Read the unread photos, and look their contents up in the gallery in groups."""
+        coming = readers.map(partial(_fetch, self._source), list(self.unread))
+        first = list(itertools.islice(coming, _PARALLEL_READS))  # work starts after one round of reads
+        for part in itertools.chain([first], in_parts(coming, _LOOKED_UP_TOGETHER)):
+            self.rows.look_up(fetched[1] for fetched in part if isinstance(fetched, tuple))
+            yield from part
+
+    def _admit(self, photo: PendingPhoto, content: str) -> bool:
+        """Record the photo if its content is known, or else queue it. True if the content must enter the pipeline."""
+        if self.rows.still_holds(photo, content):
+            self.rows.keep(photo)
+            return False
+        if outcome := self._outcomes.get(content) or self.rows.seen_before(content):
+            self._record(photo, content, outcome)
+            return False
+        is_first = content not in self._waiting
+        self._waiting.setdefault(content, []).append(photo)
+        return is_first
+
+    def _record(self, photo: PendingPhoto, content: str, outcome: Sighting | PhotoError) -> None:
+        if isinstance(outcome, PhotoError):
+            self.rows.fail(photo, outcome)
+        else:
+            self.rows.add(photo, content, outcome)
 
 
 def _fetch(source: Source, photo: PendingPhoto) -> Fetched:
