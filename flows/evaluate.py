@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 @contextmanager
 def evaluator_for(settings: Settings) -> Iterator[Evaluator]:
     model = gallery_pack(snapshot_or_blank(settings).recipe, settings.model).location
-    regions = loaded_pipeline(model, settings.device).poor_regions  # downloads and measuring happen here, once
+    pipeline = loaded_pipeline(model, settings.device, settings.node_cache)  # downloads and measuring happen here, once
     logger.info("Evaluating %s", model)
     with cluster_map(least_tasks=_TASKS_WORTH_A_RAY) as run:
-        yield Evaluator(model, settings.device, run, regions)
+        yield Evaluator(model, settings.device, settings.node_cache, run, pipeline.poor_regions)

@@ -54,7 +54,16 @@ def train(photos: Path, out: Path, options: TrainOptions, settings: Settings, fo
         raise InputError(f"Cannot write beside {out}: {error.strerror}.") from None
     try:
         with cluster_map(least_tasks=_TASKS_WORTH_A_RAY) as run:
-            data = Dataset.of(list(paths), pack.location, settings.device, layout, options.quality, run_folder, run)
+            data = Dataset.of(
+                list(paths),
+                pack.location,
+                settings.device,
+                layout,
+                options.quality,
+                run_folder,
+                run,
+                settings.node_cache,
+            )
         wrong = data.misfits(people)
         taught, unseen = split(people, data.usable & ~wrong, options.validation, options.seed)
     except InputError:

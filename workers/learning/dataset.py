@@ -13,6 +13,7 @@ from index.upkeep.review import fit_scores
 from schemas.arrays import Floats, Ints, Mask, Pixels
 from schemas.errors import InputError
 from schemas.options import Device, Quality, Rejection
+from schemas.settings import NodeCache, Settings
 from workers.learning.embedding import Shot, bytes_of
 from workers.learning.metrics import stranger_scores
 from workers.models.loaded import loaded_pipeline
@@ -46,7 +47,9 @@ class Dataset:
         quality: Quality,
         work: Path,
         run: MapFunction,
+        cache: NodeCache | None = None,
     ) -> Self:
+        cache = cache or Settings.load().node_cache
         if not paths:
             raise InputError("There are no photos in folders. Give a folder for each person.")
         if not (work / "vectors.npy").exists():
@@ -54,7 +57,7 @@ class Dataset:
             crops = np.lib.format.open_memmap(work / "crops.npy", "w+", np.uint8, (len(paths), side, side, 3))
             found: list[Floats] = []
             for tasks in in_parts(in_parts(paths, _PHOTOS_A_TASK), _TASKS_AT_ONCE):
-                for some, vectors in run(partial(_faces, model, device, layout, quality), tasks):
+                for some, vectors in run(partial(_faces, model, device, cache, layout, quality), tasks):
                     crops[len(found) * _PHOTOS_A_TASK :][: len(some)] = some
                     found.append(vectors)
             crops.flush()
@@ -101,9 +104,9 @@ def augmented(crops: Pixels, random: np.random.Generator) -> Pixels:
 
 
 def _faces(
-    model: str, device: Device, layout: Layout, quality: Quality, paths: Sequence[Path]
+    model: str, device: Device, cache: NodeCache, layout: Layout, quality: Quality, paths: Sequence[Path]
 ) -> tuple[Pixels, Floats]:
-    pipeline, side = loaded_pipeline(model, device), FEEDS[layout].side or 0
+    pipeline, side = loaded_pipeline(model, device, cache), FEEDS[layout].side or 0
     crops = np.zeros((len(paths), side, side, 3), np.uint8)
     vectors = np.zeros((len(paths), pipeline.embedder.dimension), np.float32)
     for row, faces in enumerate(pipeline.process(bytes_of(map(Shot, paths)), quality, embed_rejected=True)):

@@ -12,6 +12,7 @@ from index.parallel import MapFunction, in_parts
 from schemas.arrays import Floats, Ints, Mask
 from schemas.errors import InputError
 from schemas.options import Device, Quality
+from schemas.settings import NodeCache, Settings
 from workers.learning.hard_cases import spoiled
 from workers.models.loaded import loaded_pipeline
 from workers.vision.pipeline import Faces
@@ -38,15 +39,18 @@ class MainFaces:
     profile: Mask
 
     @classmethod
-    def of(cls, shots: Sequence[Shot], model: str, device: Device, run: MapFunction) -> Self:
-        parts = run(partial(_main_faces, model, device), list(in_parts(shots, _PHOTOS_A_TASK)))
+    def of(
+        cls, shots: Sequence[Shot], model: str, device: Device, run: MapFunction, cache: NodeCache | None = None
+    ) -> Self:
+        cache = cache or Settings.load().node_cache
+        parts = run(partial(_main_faces, model, device, cache), list(in_parts(shots, _PHOTOS_A_TASK)))
         vectors, boxes, turns = map(np.concatenate, zip(*parts, strict=True))
         named = np.array([shot.path.parent.name.lower() == "profile" for shot in shots])
         return cls(vectors, boxes, np.count_nonzero(vectors, axis=1) > 0, named | (turns > LIMITS[Quality.STRICT].turn))
 
 
-def _main_faces(model: str, device: Device, shots: Sequence[Shot]) -> tuple[Floats, Ints, Floats]:
-    pipeline = loaded_pipeline(model, device)
+def _main_faces(model: str, device: Device, cache: NodeCache, shots: Sequence[Shot]) -> tuple[Floats, Ints, Floats]:
+    pipeline = loaded_pipeline(model, device, cache)
     vectors = np.zeros((len(shots), pipeline.embedder.dimension), np.float32)
     boxes, turns = np.zeros((len(shots), 4), np.int64), np.zeros(len(shots), np.float32)
     for row, faces in enumerate(pipeline.process(bytes_of(shots), Quality.OFF)):

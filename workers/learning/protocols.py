@@ -14,6 +14,7 @@ from schemas.errors import InputError
 from schemas.learning import HardCase, IdentifyScores, PairScores
 from schemas.options import Device
 from schemas.readability import PoorRegions
+from schemas.settings import NodeCache
 from workers.learning.embedding import MainFaces, Shot
 from workers.learning.hard_cases import HARD_CASES
 from workers.learning.joint_bayes import JointBayes
@@ -35,6 +36,7 @@ _MISTAKES = 12  # shown of each kind
 class Evaluator:
     model: str
     device: Device
+    cache: NodeCache
     run: MapFunction
     regions: PoorRegions
 
@@ -152,7 +154,7 @@ class Evaluator:
         return np.asarray(scores, np.float32)
 
     def _faces(self, paths: np.ndarray) -> MainFaces:
-        return MainFaces.of([Shot(path) for path in paths], self.model, self.device, self.run)
+        return MainFaces.of([Shot(path) for path in paths], self.model, self.device, self.run, self.cache)
 
     def _hard_cases(
         self,
@@ -181,7 +183,7 @@ class Evaluator:
             cases["unspoiled"] = scores(chosen, right[chosen], faces.vectors[probes[chosen]])
             for case in HARD_CASES:
                 shots = [Shot(paths[row], case, faces.boxes[row]) for row in probes[chosen]]
-                spoiled = MainFaces.of(shots, self.model, self.device, self.run)
+                spoiled = MainFaces.of(shots, self.model, self.device, self.run, self.cache)
                 cases[case] = scores(chosen, judge(chosen, spoiled), spoiled.vectors)
         return cases
 

@@ -16,6 +16,7 @@ from index.tables.view import Stretch, View
 from schemas.errors import PhotoError
 from schemas.log import Model, Record, TableFile
 from schemas.options import Device
+from schemas.settings import NodeCache
 from schemas.tables import FACES
 from workers.models.loaded import loaded_pipeline
 from workers.vision.geometry import Detections
@@ -38,6 +39,7 @@ class Reembedding:
     job: str
     model: Model
     device: Device
+    cache: NodeCache
 
     def stage(self, stretch: Stretch) -> tuple[TableFile | None, list[str]]:
         """The file that will replace these rows, or the photos that stand in the way."""
@@ -64,7 +66,7 @@ class Reembedding:
         return list(kept(rows, (serials >= stretch.since) & ~among(serials, self.view.dead)).to_pylist())
 
     def _embed(self, faces: list[Row]) -> list[str]:
-        pipeline = loaded_pipeline(self.model.location, self.device)
+        pipeline = loaded_pipeline(self.model.location, self.device, self.cache)
         stored = self.view.lookup("photos", np.array([face["key"] for face in faces], np.int64), ["photo", "content"])
         contents = {row["photo"]: row["content"] for row in stored.to_pylist()}
         missing = []
