@@ -10,7 +10,7 @@ _STRANGER_PAIRS = 100_000
 
 
 def stranger_scores(vectors: Floats, people: Ints) -> Floats:
-    """Of a seeded sample of the pairs of different people."""
+    """The scores of a seeded sample of the pairs of faces that show different people."""
     a, b = np.random.default_rng(0).integers(len(people), size=(2, _STRANGER_PAIRS))
     scores: Floats = np.einsum("ij,ij->i", vectors[a], vectors[b])[people[a] != people[b]]
     return scores
@@ -36,15 +36,24 @@ def cross_validated(scores: Floats, same: Mask, folds: Ints) -> tuple[Mask, floa
 
 
 def true_rates(true: Floats, false: Floats, rates: Iterable[float]) -> dict[str, float]:
-    """For each false rate that `false` is long enough to measure, the share of `true` that is accepted."""
-    ordered = np.sort(false)[::-1]
-    return {
-        f"{rate:g}": round(float(np.mean(true > ordered[int(rate * len(false))])), 4)
-        for rate in rates
-        if 1 <= rate * len(false) < len(false)
-    }
+    """The true accept rate at each false accept rate in `rates` that `false` has enough scores to measure."""
+    measurable = [rate for rate in rates if 1 <= rate * len(false) < len(false)]
+    if not measurable:
+        return {}
+    from sklearn.metrics import roc_curve  # type: ignore[import-untyped, unused-ignore]
+
+    scores = np.concatenate([true, false], dtype=np.float64)
+    scores[np.isneginf(scores)] = np.finfo(np.float32).min  # scikit-learn refuses infinite scores
+    is_true = np.arange(len(scores)) < len(true)
+    false_accepts, true_accepts, _ = roc_curve(is_true, scores, drop_intermediate=False)
+    result = {}
+    for rate in measurable:
+        allowed = int(rate * len(false)) / len(false)
+        result[f"{rate:g}"] = round(float(true_accepts[false_accepts <= allowed].max()), 4)
+    return result
 
 
 def roc(true: Floats, false: Floats) -> list[tuple[float, float]]:
+    """Points (false accept rate, true accept rate) of the ROC curve, evenly spaced on a logarithmic axis."""
     rates = np.geomspace(1.001 / max(2, len(false)), 0.999, 60)
     return [(float(rate), share) for rate, share in true_rates(true, false, rates).items()]

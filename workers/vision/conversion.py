@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from schemas.errors import ModelError
-from workers.vision.weights import cached, file_digest
+from workers.vision.weights import cached, weights_digest
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -42,7 +42,7 @@ def yunet_onnx(weights: Path, cache: Path, strides: tuple[int, ...]) -> Path:
 
         merge_heads(weights, target, strides)
 
-    return cached(cache / "onnx" / f"yunet-{file_digest(weights)[:16]}.onnx", rewrite)
+    return cached(cache / "onnx" / f"yunet-{weights_digest(weights)[:16]}.onnx", rewrite)
 
 
 def dlib_onnx(weights: Path, cache: Path) -> Path:
@@ -51,7 +51,7 @@ def dlib_onnx(weights: Path, cache: Path) -> Path:
 
         return DlibResNet(weights.read_bytes())
 
-    return _exported(cache, f"dlib-{file_digest(weights)[:16]}", network, 150)
+    return _exported(cache, f"dlib-{weights_digest(weights)[:16]}", network, 150)
 
 
 def facenet_onnx(weights: Path, cache: Path) -> Path:
@@ -67,7 +67,7 @@ def facenet_onnx(weights: Path, cache: Path) -> Path:
             raise ModelError(f"{weights} does not hold InceptionResnetV1 weights. Delete it and run again.") from None
         return module
 
-    return _exported(cache, f"facenet-{file_digest(weights)[:16]}", network, 160)
+    return _exported(cache, f"facenet-{weights_digest(weights)[:16]}", network, 160)
 
 
 def graph_facts(network: Path, cache: Path) -> GraphFacts:
@@ -84,7 +84,7 @@ def graph_facts(network: Path, cache: Path) -> GraphFacts:
             raise ModelError(f"{network} is not an ONNX network with one image input.") from None
         target.write_text(json.dumps(GraphFacts(first.op_type in ("Sub", "Mul", "Div"), batch if batch > 0 else None)))
 
-    return GraphFacts(*json.loads(cached(cache / "onnx" / f"{file_digest(network)[:16]}.json", inspect).read_text()))
+    return GraphFacts(*json.loads(cached(cache / "onnx" / f"{weights_digest(network)[:16]}.json", inspect).read_text()))
 
 
 def export_onnx(network: "Module", side: int, target: Path, any_size: bool = False) -> None:

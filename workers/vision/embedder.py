@@ -13,7 +13,7 @@ from workers.vision.engine import Engine, Feed
 from workers.vision.geometry import ARCFACE_TEMPLATE, Detections, alignments, box_transforms
 from workers.vision.packs import Layout, Pack
 from workers.vision.photo import Photo
-from workers.vision.weights import cached, file_digest
+from workers.vision.weights import cached, weights_digest
 
 _LEAST_AGREEMENT = 0.999  # the cosine between a vector in bfloat16 and in 32 bits
 _GREY = (127.5, 127.5, 127.5)
@@ -72,7 +72,8 @@ def _bears_bfloat16(engine: Engine, onnx: Path, feed: Feed, cache: Path) -> bool
         with np.errstate(all="ignore"):  # a broken network gives NaN, which fails the comparison
             target.write_text(str(exact @ rounded / np.linalg.norm(exact) / np.linalg.norm(rounded)))
 
-    return float(cached(cache / "onnx" / f"{file_digest(onnx)[:16]}.bfloat16", measure).read_text()) >= _LEAST_AGREEMENT
+    agreement = cached(cache / "onnx" / f"{weights_digest(onnx)[:16]}.bfloat16", measure)
+    return float(agreement.read_text()) >= _LEAST_AGREEMENT
 
 
 def crops_for(layout: Layout, photos: Sequence[Photo], faces: Detections) -> list[Pixels]:

@@ -1,14 +1,19 @@
 """Weight files: found, downloaded or converted once on each machine."""
 
-import hashlib
+import errno
 import importlib.util
 import logging
 import os
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
+from index.files import file_digest, written_whole
 from schemas.errors import ModelError
+
+_TIMEOUT_SECONDS = 30
 
 logger = logging.getLogger(__name__)
 
@@ -21,41 +26,79 @@ class LocalFile:
         return self.path
 
     def identity(self) -> str:
-        return file_digest(self.path)
+        return weights_digest(self.path)
 
 
 @dataclass(frozen=True)
 class Download:
+    """A file at a URL. It is kept in CACHE/downloads under its own name, where a user may also put it by hand."""
+
     url: str
     sha256: str | None  # None where the publisher gives none
 
+    @property
+    def name(self) -> str:
+        return self.url.rpartition("/")[2]
+
     def fetch(self, cache: Path) -> Path:
-        path = cached(cache / "downloads" / self.url.rpartition("/")[2], self._download)
-        if self.sha256 and file_digest(path) != self.sha256:
+        path = cached(cache / "downloads" / self.name, self._download)
+        if not self._has_published_checksum(path):
             raise ModelError(f"{path} does not have the published checksum. Delete it and run again.")
         return path
 
     def identity(self) -> str:
-        return self.sha256 or self.url.rpartition("/")[2]
+        return self.sha256 or self.name
+
+    def _has_published_checksum(self, path: Path) -> bool:
+        return not self.sha256 or weights_digest(path) == self.sha256
 
     def _download(self, target: Path) -> None:
-        import httpx
-
         logger.info("Downloading %s", self.url)
         try:
-            with httpx.stream("GET", self.url, follow_redirects=True, timeout=30) as reply:
-                problem = None if reply.is_success else f"HTTP {reply.status_code}"
-                with target.open("wb") as file:
-                    file.writelines(() if problem else reply.iter_bytes())
-        except httpx.HTTPError as error:
-            problem = str(error) or type(error).__name__
-        if not problem and self.sha256 and file_digest(target) != self.sha256:
-            problem = "wrong checksum"
-        if problem:
-            raise ModelError(
-                f"Cannot download {self.url} ({problem}).\n"
-                f"Offline, put that file in {target.parent}, or use --model dlib, a pack folder or an .onnx file."
+            self._transfer(target)
+        except Exception as error:  # the HTTP clients and the hub's Xet client share no narrower type
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise  # `cached` reports a full disk
+            raise self._failure(_cause_of(error), target.parent) from None
+        if not self._has_published_checksum(target):
+            raise self._failure("wrong checksum", target.parent)
+
+    def _transfer(self, target: Path) -> None:
+        from urllib.request import urlopen
+
+        # Unlike a read in parts, a whole read fails on a body that is cut short. There may be no checksum to catch it.
+        with urlopen(self.url, timeout=_TIMEOUT_SECONDS) as reply:
+            target.write_bytes(reply.read())
+
+    def _failure(self, cause: str, folder: Path) -> ModelError:
+        return ModelError(
+            f"Cannot download {self.url} ({cause}).\n"
+            f"Offline, put that file in {folder}, or use --model dlib, a pack folder or an .onnx file."
+        )
+
+
+@dataclass(frozen=True)
+class HubDownload(Download):
+    """A file in a Hugging Face repository."""
+
+    endpoint: str
+    repository: str
+
+    def _transfer(self, target: Path) -> None:
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.utils.tqdm import tqdm
+
+        with tempfile.TemporaryDirectory(prefix=".", dir=target.parent) as folder:
+            downloaded = hf_hub_download(
+                self.repository,
+                self.name,
+                endpoint=self.endpoint,
+                local_dir=folder,
+                token=False,  # the files are public, so the user's token is not sent
+                force_download=True,  # otherwise a refused connection is retried for over 20 s
+                tqdm_class=partial(tqdm, disable=True),  # type: ignore[call-overload]
             )
+            Path(downloaded).replace(target)
 
 
 Weights = LocalFile | Download
@@ -63,7 +106,18 @@ Weights = LocalFile | Download
 
 def from_hub(repository: str, name: str, sha256: str) -> Download:
     endpoint = os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
-    return Download(f"{endpoint}/{repository}/resolve/main/{name}", sha256)
+    return HubDownload(f"{endpoint}/{repository}/resolve/main/{name}", sha256, endpoint, repository)
+
+
+def _cause_of(error: BaseException) -> str:
+    """One line on why a download failed: the HTTP status, or else the message of the innermost error."""
+    while True:
+        response = getattr(error, "response", None)
+        if status := getattr(response, "status_code", None) or getattr(error, "status", None):
+            return f"HTTP {status}"
+        if error.__cause__ is None:
+            return str(error).strip().partition("\n")[0] or type(error).__name__
+        error = error.__cause__
 
 
 def in_package(package: str, name: str) -> Path:
@@ -75,7 +129,7 @@ def in_package(package: str, name: str) -> Path:
 
 
 def cached(path: Path, make: Callable[[Path], object]) -> Path:
-    """Return `path`, which one process of this machine first fills, whole or not at all, if it is absent."""
+    """Return `path`. If it is absent, one process on this machine first writes it atomically with `make`."""
     if path.exists():
         return path
     from filelock import FileLock
@@ -84,21 +138,16 @@ def cached(path: Path, make: Callable[[Path], object]) -> Path:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_name(f".{path.name}.lock")):
             if not path.exists():
-                draft = path.with_name(f".{path.name}.draft")
-                try:
+                with written_whole(path) as draft:
                     make(draft)
-                    draft.replace(path)
-                finally:
-                    if draft.is_file():
-                        draft.unlink()
     except OSError as error:
         raise ModelError(f"Cannot write {path}: {error.strerror}. Set FACEDEX_CACHE to another folder.") from None
     return path
 
 
-def file_digest(path: Path) -> str:
+def weights_digest(path: Path) -> str:
+    """The file's SHA-256. Raises ModelError if the file cannot be read."""
     try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return file_digest(path)
     except OSError as error:
         raise ModelError(f"Cannot read {path}: {error.strerror}.") from None

@@ -1,5 +1,6 @@
 import hashlib
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from http.server import SimpleHTTPRequestHandler
@@ -20,7 +21,7 @@ from workers.vision.geometry import Detections
 from workers.vision.packs import find_pack
 from workers.vision.photo import Photo
 from workers.vision.pipeline import Pipeline
-from workers.vision.weights import Download, LocalFile
+from workers.vision.weights import Download, LocalFile, from_hub
 
 
 def embedder_and_crops(pack, dlib, cache, bfloat16=False):
@@ -109,17 +110,27 @@ def test_the_facenet_layout_agrees_with_facenet_pytorch(dlib, cache, tmp_path):
 
 
 @pytest.fixture
-def hub(tmp_path):
-    """Serves the files of a folder, and notes each request."""
+def hub(tmp_path, monkeypatch):
+    """Serves the files of a folder as the Hugging Face hub would, and notes each GET request."""
     folder, requests = tmp_path / "hub", []
     folder.mkdir()
 
     class Handler(SimpleHTTPRequestHandler):
         def translate_path(self, path):
-            requests.append(path)
+            if self.command == "GET":
+                requests.append(path)
             return str(folder / path.rpartition("/")[2])
 
+        def send_header(self, name, value):
+            super().send_header(name, 99 if name == "Content-Length" and "cut-short" in self.path else value)
+
+        def end_headers(self):
+            self.send_header("X-Repo-Commit", "0" * 40)
+            self.send_header("ETag", '"1"')
+            super().end_headers()
+
     with servers.handled_by(Handler) as url:
+        monkeypatch.setenv("HF_ENDPOINT", url)
         yield url, folder, requests
 
 
@@ -132,19 +143,40 @@ def test_a_download_happens_once(hub, tmp_path):
     assert requests == ["/w.onnx"]
 
 
+@pytest.mark.parametrize("on_hub", [False, True])
 @pytest.mark.parametrize(("name", "cause"), [("w.onnx", "wrong checksum"), ("absent.onnx", "HTTP 404")])
-def test_a_failed_download_keeps_nothing_and_names_the_offline_choices(hub, tmp_path, name, cause):
+def test_a_failed_download_keeps_nothing_and_names_the_offline_choices(hub, tmp_path, name, cause, on_hub):
     url, folder, _ = hub
     (folder / "w.onnx").write_bytes(b"a captive portal's page")
+    download = from_hub("some/pack", name, "0" * 64) if on_hub else Download(f"{url}/{name}", "0" * 64)
     with pytest.raises(ModelError, match=f"(?s){cause}.*--model dlib"):
-        Download(f"{url}/{name}", "0" * 64).fetch(tmp_path)
+        download.fetch(tmp_path)
     assert [path.name for path in (tmp_path / "downloads").iterdir() if path.suffix != ".lock"] == []
 
 
-def test_the_default_pack_downloads_and_runs(hub, test_data, tmp_path, monkeypatch, mobilefacenet):
+def test_a_download_that_is_cut_short_fails_without_a_checksum(hub, tmp_path):
+    url, folder, _ = hub
+    (folder / "cut-short.pt").write_bytes(b"weights")
+    with pytest.raises(ModelError, match="Cannot download"):
+        Download(f"{url}/cut-short.pt", None).fetch(tmp_path)
+
+
+def test_a_hub_that_refuses_fails_at_once_and_a_file_placed_by_hand_serves(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{servers.free_port()}")
+    download = from_hub("some/pack", "w.onnx", hashlib.sha256(b"weights").hexdigest())
+    started = time.monotonic()
+    with pytest.raises(ModelError, match="refused") as failure:
+        download.fetch(tmp_path)
+    assert time.monotonic() - started < 15  # the hub client's retries would take 23 s
+    assert len(str(failure.value).splitlines()) == 2
+
+    (tmp_path / "downloads/w.onnx").write_bytes(b"weights")
+    assert download.fetch(tmp_path).read_bytes() == b"weights"
+
+
+def test_the_default_pack_downloads_and_runs(hub, test_data, tmp_path, mobilefacenet):
     """With the real detector, and other weights in SFace's layout."""
-    url, folder, requests = hub
-    monkeypatch.setenv("HF_ENDPOINT", url)
+    _, folder, requests = hub
     shutil.copy(test_data / "models/mobilefacenet/face_detection_yunet_2023mar.onnx", folder)
     shutil.copy(
         test_data / "models/peers/mobilefacenet_sface_layout.onnx", folder / "face_recognition_sface_2021dec.onnx"
