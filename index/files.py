@@ -1,4 +1,4 @@
-"""Local files: writing one whole or not at all, its digest, and the system's errors as ours."""
+"""Local files: atomic writes, digests, and the translation of OS errors into facedex's errors."""
 
 import errno
 import hashlib
@@ -12,15 +12,20 @@ from schemas.errors import DeniedError, DiskFullError, MissingObjectError, Stora
 
 
 @contextmanager
-def written_whole(path: Path, publish: Callable[[Path, Path], object] = os.replace) -> Iterator[Path]:
-    """Yields a hidden name beside `path` to write to. If the block succeeds, `publish` gives the file its real name."""
-    draft = path.with_name(f".{uuid.uuid4().hex}.draft")
+def written_whole(
+    path: Path, publish: Callable[[Path, Path], object] = os.replace, *, draft: Path | None = None
+) -> Iterator[Path]:
+    """Write a file atomically. Yields a draft path to write to, which `publish` turns into `path` on success.
+
+    The draft is a unique hidden name beside `path`, unless the caller gives one. It is removed on the way out.
+    """
+    draft = draft or path.with_name(f".{uuid.uuid4().hex}.draft")
     try:
         yield draft
         publish(draft, path)
     finally:
         if draft.is_file():
-            draft.unlink()
+            draft.unlink(missing_ok=True)
 
 
 def file_digest(path: Path) -> str:
@@ -31,7 +36,7 @@ def file_digest(path: Path) -> str:
 
 @contextmanager
 def file_errors(attempt: str) -> Iterator[None]:
-    """Turn the system's errors into ours. `attempt` completes "Cannot ..."."""
+    """Turn an OSError into the matching StorageError. `attempt` completes the message "Cannot ..."."""
     try:
         yield
     except OSError as error:
@@ -41,4 +46,6 @@ def file_errors(attempt: str) -> Iterator[None]:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             advice = "Free some room; `facedex cleanup --grace 0s` deletes unused files."
             raise DiskFullError(f"{message}\n{advice}") from None
-        raise (DeniedError if isinstance(error, PermissionError) else StorageError)(message) from None
+        if isinstance(error, PermissionError):
+            raise DeniedError(message) from None
+        raise StorageError(message) from None

@@ -15,13 +15,14 @@ class MapFunction(Protocol):
 
 
 def in_parts(items: Iterable[Task], size: int) -> Iterator[list[Task]]:
+    """Split the items, lazily, into lists of `size`. The last list may be shorter."""
     remaining = iter(items)
     while part := list(itertools.islice(remaining, size)):
         yield part
 
 
 def in_parts_of(items: Iterable[Task], weights: Iterable[int], most: int) -> Iterator[list[Task]]:
-    """Parts that weigh no more than `most`, but for an item that does by itself."""
+    """Split the items into lists whose total weight is at most `most`. A heavier item gets a list to itself."""
     part: list[Task] = []
     total = 0
     for item, weight in zip(items, weights, strict=True):

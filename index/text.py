@@ -1,4 +1,4 @@
-"""Text as users save and type it."""
+"""Text as users save and type it: file encodings, and the Unicode forms of accents."""
 
 import io
 import itertools
@@ -10,25 +10,26 @@ _MOST_MIXED = 6  # accented parts of a path whose forms are tried in every combi
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, UTF-16 or UTF-32. Raises UnicodeDecodeError for a legacy code page, which only its author can name."""
+    """Read a UTF-8, UTF-16 or UTF-32 file. A legacy code page cannot be detected, and raises UnicodeDecodeError."""
     data = path.read_bytes()
     return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
 
 
 def composed(text: str) -> str:
-    """One spelling for accents, which macOS stores apart from their letters."""
+    """Normalise to NFC, so that an accent has one spelling. macOS stores accents apart from their letters."""
     return unicodedata.normalize("NFC", text)
 
 
 def accent_forms(path: str) -> list[str]:
-    """The ways in which this path may be stored: each of its parts may have been named on another system."""
+    """The Unicode forms in which a path may be stored. Each of its parts may have been named on a different system."""
 
     def forms(text: str) -> list[str]:
         return list(dict.fromkeys([text, composed(text), unicodedata.normalize("NFD", text)]))
 
     if path.isascii():
         return [path]
-    parts = list(map(forms, path.split("/")))
-    if sum(len(part) > 1 for part in parts) > _MOST_MIXED:
+    forms_by_part = [forms(part) for part in path.split("/")]
+    accented_parts = sum(len(choices) > 1 for choices in forms_by_part)
+    if accented_parts > _MOST_MIXED:
         return forms(path)
-    return ["/".join(choice) for choice in itertools.product(*parts)]
+    return ["/".join(choice) for choice in itertools.product(*forms_by_part)]

@@ -14,6 +14,8 @@ TableName = Literal["photos", "faces", "deleted_photos", "deleted_faces", "marke
 
 
 class Record(BaseModel):
+    """The base of the stored records, which are immutable."""
+
     model_config = ConfigDict(frozen=True)
 
 
@@ -30,7 +32,7 @@ class TableFile(Blob):
 
     table: TableName
     rows: int
-    buckets: tuple[int, int]  # of its first and last key
+    buckets: tuple[int, int]  # the top 16 bits of its first and last key
     offsets: tuple[int, int]  # lowest and highest value of its `serial` column
     base: int = 0
 
@@ -46,7 +48,7 @@ class Model(Record):
     location: str  # what --model takes
     layout: str
     fingerprint: str
-    strangers: tuple[float, float] | None = None  # if the pack says: the mean and deviation of their atanh(score)
+    strangers: tuple[float, float] | None = None  # mean and deviation of strangers' atanh(score), if the pack says
 
 
 class Recipe(Record):
@@ -68,6 +70,8 @@ class Training(Record):
 
 
 class Shard(Record):
+    """One part of a release: its faces' rows, their vectors, and their IVF-PQ codes."""
+
     faces: int
     rows: Blob
     vectors: Blob
@@ -76,7 +80,7 @@ class Shard(Record):
 
     @property
     def memory(self) -> int:
-        """The bytes that every search reads through, and that so have to stay in memory."""
+        """The bytes that every search scans, and that therefore have to stay in memory."""
         return self.codes.size if self.codes else 2 * self.vectors.size
 
     @property
@@ -87,7 +91,7 @@ class Shard(Record):
 class Tuning(Record):
     """Search settings, and the rank-1 agreement with exact search measured at them."""
 
-    probes: int
+    probes: int  # IVF lists that a search scans
     candidates: int
     recall: float
     faces: int  # the release's size when this was measured
@@ -100,7 +104,7 @@ class Release(Record):
     shards: tuple[Shard, ...]
     training: Training | None = None
     tuning: Tuning | None = None
-    shard_size: int | None = None  # if one was asked for; it holds until the next full build
+    shard_size: int | None = None  # if the user asked for a size; it applies until the next full build
 
     @property
     def faces(self) -> int:
@@ -112,10 +116,10 @@ class Release(Record):
 
     @property
     def blobs(self) -> list[Blob]:
-        return [
-            *(blob for shard in self.shards for blob in shard.blobs),
-            *([self.training.file] if self.training else []),
-        ]
+        blobs = [blob for shard in self.shards for blob in shard.blobs]
+        if self.training:
+            blobs.append(self.training.file)
+        return blobs
 
 
 class Calibration(Record):
@@ -128,10 +132,10 @@ class Calibration(Record):
     probes: int = 0
     sample: int = 0  # faces that each probe was compared with
     faces: int = 0  # the gallery's size when this was measured
-    labelled: int = 0  # of those, faces with an identity
+    labelled: int = 0  # how many of `faces` had an identity
     mate_scores: tuple[float, ...] = ()  # percentiles of labelled probes' best true score
     readability: Blob | None = None  # a schemas.readability.Readability; None in format 1
-    knows_pack: bool = False  # whether that has the pack's poor regions
+    knows_pack: bool = False  # whether `readability` includes the pack's poor regions
     erased: int = 0  # the last commit that had erased when this was measured
 
 
@@ -147,7 +151,7 @@ class Examined(Record):
     """How far cleanup has looked for duplicates and doubtful labels."""
 
     covers: int = 0  # every face whose serial is below this
-    doubted: tuple[int, ...] = ()  # serials that the last review reported, and the next looks at again
+    doubted: tuple[int, ...] = ()  # serials that the last review reported, which the next review looks at again
 
 
 class Change(Record):
@@ -156,7 +160,7 @@ class Change(Record):
     added: tuple[TableFile, ...] = ()
     removed: tuple[str, ...] = ()
     rewrites: bool = False  # the added files hold the rows of the removed ones, so no row is new and none has died
-    serials: int = 0  # how many this change uses up
+    serials: int = 0  # how many serials this change uses up
     counts: dict[str, int] = {}
     recipe: Recipe | None = None
     release: Release | None = None
@@ -164,17 +168,19 @@ class Change(Record):
     revoked: tuple[str, ...] = ()  # jobs that may no longer commit
     erases: bool = False
     purge: Purge | None = None
-    swept: int = 0
+    swept: int = 0  # see Snapshot.swept
     examined: Examined | None = None
 
 
 class Commit(Record):
+    """One entry of the log. `id` is unique, so that a job can tell whether a stored commit is its own."""
+
     format: int = FORMAT
     id: str
     job: str
     time: float
     change: Change
-    retired: tuple[str, ...] = ()  # files that the snapshot before had, and the one after has not
+    retired: tuple[str, ...] = ()  # files that are in the snapshot before this commit and not in the snapshot after
 
     @model_validator(mode="before")
     @classmethod
@@ -198,10 +204,11 @@ class Snapshot(Record):
     calibration: Calibration | None = None
     erased: int = 0  # the last commit that erased
     purge: Purge = Purge()
-    swept: int = 0  # nothing is stored of what commits up to this one erased
+    swept: int = 0  # whatever was erased by commits up to this number is gone from storage
     examined: Examined = Examined()
 
     def after(self, change: Change, format: int = FORMAT) -> Self:
+        """The next snapshot: this snapshot with the change applied."""
         removed = set(change.removed)
         counts = Counter(self.counts)
         counts.update(change.counts)
@@ -224,8 +231,11 @@ class Snapshot(Record):
 
     @property
     def blobs(self) -> list[Blob]:
-        readability = self.calibration and self.calibration.readability
-        return [*self.files, *self.release.blobs, *([readability] if readability else [])]
+        """Every file that the snapshot refers to."""
+        blobs = [*self.files, *self.release.blobs]
+        if self.calibration and self.calibration.readability:
+            blobs.append(self.calibration.readability)
+        return blobs
 
     @property
     def fingerprint(self) -> str | None:
@@ -245,12 +255,12 @@ class Snapshot(Record):
 
     @property
     def tail(self) -> int:
-        """At least the number of faces that the release lacks: all rows of the files that hold any."""
+        """An upper bound on the faces that the release lacks: all rows of the files that hold any such face."""
         return sum(file.rows for file in self.table("faces") if file.serials.stop > self.release.covers)
 
     @property
     def copies(self) -> int:
-        """How many live faces are not searched because another stands for them."""
+        """How many live faces are not searched because another face stands for them."""
         return self.counts.get("faces.copies", 0)
 
     @property
@@ -269,6 +279,10 @@ class Lease(Record):
 
 
 def counts_in(counts: Mapping[str, int], group: str) -> dict[str, int]:
-    """The counts that are named `group.something`, by that something."""
-    pairs = ((name.partition("."), count) for name, count in sorted(counts.items()))
-    return {name: count for (head, _, name), count in pairs if head == group}
+    """The counts whose names are `group.member`, by member, in order of name."""
+    members = {}
+    for name, count in sorted(counts.items()):
+        prefix, _, member = name.partition(".")
+        if prefix == group:
+            members[member] = count
+    return members

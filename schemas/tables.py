@@ -13,7 +13,7 @@ _BOX = pa.list_(pa.int32())  # x1, y1, x2, y2
 _TIME = pa.timestamp("ms", "UTC")
 
 READER = 2  # raise this when more kinds of file are read, or more faces found, so that ingests look again
-WITHHELD = ""  # as a photo's label: the person that it named was erased, so the photo takes none
+WITHHELD = ""  # a photo's label once the person that it named is erased; the photo then takes no label
 
 PHOTOS = pa.schema(
     [
@@ -29,7 +29,7 @@ PHOTOS = pa.schema(
         ("levels", pa.list_(pa.string())),  # quality levels that give exactly these faces
         ("min_face", pa.int32()),
         ("reader", pa.int32()),  # the READER that gave these faces; null in format 1
-        ("faces_at", pa.int64()),  # the serial of one of its faces, if that was written before this row
+        ("faces_at", pa.int64()),  # the serial of one of its faces, if that face was written before this row
     ]
 )
 
@@ -47,7 +47,7 @@ FACES = pa.schema(
         ("quality", pa.float32()),
         ("rejected", pa.string()),
         ("enrolled", _TIME),
-        ("labelled", _TIME),  # when its identity last changed after that
+        ("labelled", _TIME),  # when its identity last changed, if that was after enrolment
         ("copy_of", pa.string()),  # the face that stands for this one in the index
         ("copies", pa.list_(pa.struct([("face_id", pa.string()), ("photo", pa.string()), ("box", _BOX)]))),
         ("embedding", pa.list_(pa.float32())),
@@ -66,16 +66,17 @@ class Link(IntEnum):
 # Leads from an identity or a content hash to a photo. A link shares the serial of the row that it describes.
 LINKS = pa.schema([*ADDRESS, ("kind", pa.int8()), ("photo_key", pa.int64())])
 
-# The key and serial of each row that has been replaced or removed, until no file holds it any more.
+# Tombstones: the key and serial of each row that has been replaced or removed, kept until no file holds that row.
 DEAD = ADDRESS
 
-# What keeps an erased face from being enrolled again. Keyed by `content`, a row stands for the face at `box` in
-# those bytes, or for all of them if it has no box. Keyed by a photo, it says that this `version` needs no look.
+# Markers keep an erased face from being enrolled again. A marker keyed by `content` blocks the face at `box` in those
+# bytes, or every face in them if it has no box. A marker keyed by a photo says that ingests can skip this `version`.
 MARKERS = pa.schema(
     [*ADDRESS, *map(PHOTOS.field, ("content", "version")), *map(FACES.field, ("page", "box", "detection_score"))]
 )
 
-# What `label` has renamed: keyed by the `label` that --labels gives. Format 1 has only that key.
+# Renames made by the `label` command, keyed by the old name: the `label` that --labels gives. Format 1 has only the
+# key, and not the old name itself.
 ALIASES = pa.schema([*ADDRESS, ("identity", pa.string()), ("label", pa.string())])
 
 SCHEMAS: dict[TableName, pa.Schema] = {

@@ -20,27 +20,32 @@ _Stored = TypeVar("_Stored", Commit, Snapshot)
 
 
 class Log:
+    """Reads snapshots by replaying commits from the checkpoint, and appends commits with put-if-absent."""
+
     def __init__(self, objects: Objects) -> None:
         self.objects = objects
 
     def latest(self) -> Snapshot | None:
-        """The newest snapshot, or None where there is no gallery."""
+        """The newest snapshot, or None where there is no gallery. Raises if the end of the log has a gap."""
         snapshot = self._read(_CHECKPOINT, Snapshot)
-        start = snapshot.version if snapshot else 0
-        # Listed before any commit is read. Each was written after all earlier ones, so those must all be there too.
-        listed = self._versions_after(max(0, start - _CHECKPOINT_EVERY))
-        for version in range(max(1, start - _CHECKPOINT_EVERY + 1), start + 1):
+        checkpoint = snapshot.version if snapshot else 0
+        checked_after = max(0, checkpoint - _CHECKPOINT_EVERY)
+        # The listing comes before any read. A commit is written after all earlier commits, so those must exist too.
+        listed = self._versions_after(checked_after)
+        for version in range(checked_after + 1, checkpoint + 1):
             if version not in listed:
-                self.commit(version)
-        for version in range(start + 1, max(listed, default=0) + 1):
+                self.commit(version)  # raises if the commit is lost
+        for version in range(checkpoint + 1, max(listed, default=0) + 1):
             commit = self.commit(version)
-            if snapshot is None and commit.change.recipe is None:
-                return None
-            snapshot = snapshot or Snapshot.model_validate({"recipe": commit.change.recipe})
+            if snapshot is None:
+                if commit.change.recipe is None:
+                    return None
+                snapshot = Snapshot(recipe=commit.change.recipe)
             snapshot = snapshot.after(commit.change, commit.format)
         return snapshot
 
     def require(self) -> Snapshot:
+        """The newest snapshot. Raises where there is no gallery."""
         snapshot = self.latest()
         if snapshot is None:
             raise GalleryError(
@@ -62,27 +67,30 @@ class Log:
         return snapshot
 
     def since(self, version: int) -> Iterator[Commit]:
+        """The commits after `version`, in order, to the end of the log."""
         while commit := self._read(_key(version + 1), Commit):
             yield commit
             version += 1
 
     def commit(self, version: int) -> Commit:
+        """Read the commit with this number. Raises if it is missing."""
         commit = self._read(_key(version), Commit)
         if commit is None:
             raise GalleryError(f"{self.objects.uri}/{_key(version)} is missing. Restore it from a backup.")
         return commit
 
     def append(self, snapshot: Snapshot, change: Change, job: str) -> Snapshot | None:
-        """Commit on top of `snapshot`. None means that another commit took the number."""
+        """Commit on top of `snapshot` and return the new snapshot. None means that another commit took the number."""
         if self._versions_after(snapshot.version):
-            self.commit(snapshot.version + 1)  # raises if that one is lost, since this commit would hide the gap
+            self.commit(snapshot.version + 1)  # raises if that commit is lost: writing in its place would hide the gap
             return None
-        before, snapshot = snapshot, snapshot.after(change)
+        before = snapshot
+        snapshot = before.after(change)
         retired = {blob.name for blob in before.blobs} - {blob.name for blob in snapshot.blobs}
         commit = Commit(id=uuid.uuid4().hex, job=job, time=time.time(), change=change, retired=tuple(sorted(retired)))
         if not self._lands(_key(snapshot.version), commit):
             return None
-        # After an erasure, it also shows up the loss of the newest commit, which would bring the faces back.
+        # An erasure writes a checkpoint too. It reveals a loss of the newest commit, which would bring the faces back.
         if snapshot.version % _CHECKPOINT_EVERY == 0 or change.erases:
             # A checkpoint is only a short cut: if it is lost, or overwritten by an older one, readers replay more.
             with suppress(StorageError):
@@ -94,7 +102,10 @@ class Log:
         return {int(match[1]) for match in found if match}
 
     def _lands(self, key: str, commit: Commit) -> bool:
-        """After a refusal or a lost reply, only the stored commit's id says who won."""
+        """Try to create the commit, and say whether it won its number.
+
+        After a refusal or a lost reply, only the stored commit's id says who won.
+        """
         failure = StorageError(f"{self.objects.uri}/{key} can be neither written nor read.")
         for attempt in range(_WRITE_ATTEMPTS):
             try:
@@ -128,5 +139,6 @@ def _key(version: int) -> str:
 
 
 def _is_foreign(key: str) -> bool:
-    """Whether a file is the user's, not a file manager's or the trace of an interrupted start."""
-    return not key.rpartition("/")[2].startswith(".") and not key.startswith(_key(1))
+    """Whether a file is the user's, and not a file manager's hidden file or left by an interrupted first commit."""
+    hidden = key.rpartition("/")[2].startswith(".")
+    return not hidden and not key.startswith(_key(1))

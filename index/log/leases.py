@@ -16,10 +16,16 @@ PREFIX = "leases/"
 
 
 class HeldLease:
-    """Renews itself from `take` until `release`. `version` gives the oldest snapshot that its holder reads."""
+    """A lease that a thread renews from `take` until `release`.
+
+    `version` returns the number of the oldest snapshot that the holder reads.
+    """
 
     def __init__(self, objects: Objects, holder: str, version: Callable[[], int], reader: bool = False) -> None:
-        self._objects, self._key, self._version, self._reader = objects, lease_key(holder), version, reader
+        self._objects = objects
+        self._key = lease_key(holder)
+        self._version = version
+        self._reader = reader
         self._released = threading.Event()
         self._renewal = threading.Thread(target=self._keep, daemon=True)
 
@@ -28,7 +34,8 @@ class HeldLease:
         self._renewal.start()
 
     def renew(self) -> None:
-        expires, process = time.time() + LEASE_SECONDS, f"{_machine()} {os.getpid()}"
+        expires = time.time() + LEASE_SECONDS
+        process = f"{_machine()} {os.getpid()}"
         lease = Lease(version=self._version(), expires=expires, process=process, reader=self._reader)
         self._objects.put(self._key, lease.model_dump_json().encode())
 
@@ -49,16 +56,21 @@ def lease_key(holder: str) -> str:
 
 
 def read_leases(objects: Objects) -> dict[str, Lease]:
+    """All stored leases, expired or not, by the id of their holder."""
     leases = {}
     for entry in objects.entries(PREFIX):
         if entry.key.endswith(".json"):
+            holder = entry.key.removeprefix(PREFIX).removesuffix(".json")
             with suppress(MissingObjectError):  # its job has just ended
-                leases[entry.key[len(PREFIX) : -len(".json")]] = Lease.model_validate_json(objects.get(entry.key))
+                leases[holder] = Lease.model_validate_json(objects.get(entry.key))
     return leases
 
 
 def is_abandoned(lease: Lease) -> bool:
-    """A wrong yes costs a job its run and the gallery nothing, since the job is revoked before its files go."""
+    """Whether the lease has expired or its holder has died.
+
+    A false positive costs a job its run but cannot harm the gallery: the job is revoked before its files are deleted.
+    """
     return lease.expires < time.time() or has_died(lease)
 
 
@@ -71,6 +83,10 @@ def has_died(lease: Lease) -> bool:
 
 
 def _machine() -> str:
-    """The same for processes that see each other's ids: containers can share a host name."""
+    """A name shared by the processes that see each other's ids: the host name and the PID namespace.
+
+    The host name is not enough, since containers can share it.
+    """
     namespace = "/proc/self/ns/pid"
-    return f"{socket.gethostname()} {os.stat(namespace).st_ino if os.path.exists(namespace) else 0}"
+    namespace_id = os.stat(namespace).st_ino if os.path.exists(namespace) else 0
+    return f"{socket.gethostname()} {namespace_id}"

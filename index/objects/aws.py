@@ -1,4 +1,4 @@
-"""boto3's clients, and its errors as ours. Credentials, region and endpoint come from the usual AWS_* settings."""
+"""boto3 clients, and their errors as facedex's. Credentials, region and endpoint come from the usual AWS_* settings."""
 
 import os
 import threading
@@ -66,6 +66,7 @@ _making_client = threading.Lock()
 
 @contextmanager
 def aws_errors(attempt: str) -> Iterator[None]:
+    """Turn boto3's errors into facedex's errors, with a message that starts with `attempt`."""
     try:
         yield
     except (boto.ClientError, boto.BotoCoreError, Boto3Error) as error:
@@ -73,14 +74,17 @@ def aws_errors(attempt: str) -> Iterator[None]:
 
 
 def aws_client(service: str, region: str | None = None) -> Any:
-    """botocore reads AWS_DEFAULT_REGION and the profile, but not AWS_REGION, which AWS's own hosts set."""
+    """A shared client for the service.
+
+    AWS's own hosts set AWS_REGION, which is read here since botocore reads only AWS_DEFAULT_REGION and the profile.
+    """
     environment = tuple((name, os.environ[name]) for name in os.environ if name.startswith("AWS_"))
     with _making_client:
         return _client_for(service, region or os.environ.get("AWS_REGION") or None, environment)
 
 
 def whole_body(request: Callable[[], Any]) -> bytes:
-    """The body of a reply. botocore's own retries end when the headers arrive, so these cover the rest."""
+    """Make the request and read its body, again if the body breaks off. botocore's own retries end at the headers."""
     for attempt in range(_BODY_ATTEMPTS - 1):
         body = request()["Body"]
         try:
@@ -107,7 +111,7 @@ def _client_for(service: str, region: str | None, environment: tuple[tuple[str, 
 
 
 def _timestamp(value: str) -> datetime:
-    """A listing has one for each key, and botocore's own parser would take most of its time."""
+    """Parse a timestamp quickly. A listing has one for each key, and botocore's parser would take most of its time."""
     try:
         return datetime.fromisoformat(value)
     except (TypeError, ValueError):
@@ -115,7 +119,7 @@ def _timestamp(value: str) -> datetime:
 
 
 def _send_at_once(request: Any, **_: object) -> None:
-    """Asking first whether a small body is welcome would double the round trips of every commit."""
+    """Drop `Expect: 100-continue` from a small upload, since it would double the round trips of every commit."""
     if int(request.headers.get("Content-Length", _SMALL_BODY)) < _SMALL_BODY:
         request.headers.pop("Expect", None)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from cachetools import TTLCache
 
-from index.files import file_digest, file_errors
+from index.files import file_digest, file_errors, written_whole
 from index.objects.interface import Objects
 from schemas.errors import DamagedIndexError, GalleryError, MissingObjectError, StorageError
 from schemas.log import Blob, TableFile
@@ -20,6 +20,7 @@ _verifying = threading.Lock()
 
 
 def store_blob(objects: Objects, name: str, path: Path) -> Blob:
+    """Store a local file under `name`. The local file may be moved away."""
     blob = Blob(name=name, size=path.stat().st_size, sha256=file_digest(path))
     objects.put_file(name, path)
     return blob
@@ -63,8 +64,9 @@ def verified_blob(objects: Objects, blob: Blob) -> Path:
 
 
 def fault_in(objects: Objects, blob: Blob) -> str | None:
-    """Read a stored file through, and say what is wrong with it."""
-    digest, entry = hashlib.sha256(), objects.stat(blob.name)
+    """Check a stored file's size and digest. Returns what is wrong, such as "is missing", or None if it is intact."""
+    digest = hashlib.sha256()
+    entry = objects.stat(blob.name)
     if entry is None:
         return "is missing"
     if entry.size != blob.size:
@@ -79,15 +81,18 @@ def fault_in(objects: Objects, blob: Blob) -> str | None:
 
 
 def require_whole(objects: Objects, file: TableFile) -> None:
-    """Before a table file is copied: the copy would get a digest of its own, which would hide the damage."""
+    """Raise if a table file is damaged. Call this before copying it: the copy's new digest would hide the damage."""
     if fault := fault_in(objects, file):
         raise GalleryError(f"{objects.uri}/{file.name} {fault}. Restore it from a backup.")
 
 
 def prune_cache(objects: Objects, wanted: Iterable[Blob]) -> None:
-    """Drop this machine's copies of all other files of the gallery: they may hold faces that were erased since."""
-    digests, folder = {blob.sha256 for blob in wanted}, objects.cache_folder()
-    for path in folder.glob("*") if folder else ():
+    """Delete this machine's cached files of the gallery, except `wanted`: the others may hold erased faces."""
+    digests = {blob.sha256 for blob in wanted}
+    folder = objects.cache_folder()
+    if folder is None:
+        return
+    for path in folder.glob("*"):
         if path.stem not in digests:
             path.unlink(missing_ok=True)
 
@@ -98,10 +103,17 @@ def scratch_for(objects: Objects, job: str) -> Path:
 
 
 def prune_scratch(objects: Objects, running: Callable[[], Container[str]]) -> None:
-    """Drop what killed jobs have left on this machine. `running` is asked after the folders are listed."""
+    """Delete the scratch folders that killed jobs have left on this machine.
+
+    `running` gives the ids of the running jobs. It is called after the listing, so a job that has just begun is safe.
+    """
     cache = objects.cache_folder()
-    folders = list(cache.with_suffix(".scratch").glob("*")) if cache else []
-    jobs = running() if folders else ()
+    if cache is None:
+        return
+    folders = list(cache.with_suffix(".scratch").glob("*"))
+    if not folders:
+        return
+    jobs = running()
     for folder in folders:
         if folder.name not in jobs:
             shutil.rmtree(folder, ignore_errors=True)
@@ -114,6 +126,7 @@ def _cached(objects: Objects) -> Path:
 
 
 def _fetch(objects: Objects, blob: Blob, path: Path) -> None:
+    """Download and verify a blob, under a lock so that only one process of this machine does so."""
     from filelock import FileLock
 
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -126,16 +139,14 @@ def _fetch(objects: Objects, blob: Blob, path: Path) -> None:
                 f"An index file of {blob.size / 1e9:.1f} GB does not fit the {free / 1e9:.1f} GB free in "
                 f"{path.parent}. Set FACEDEX_CACHE to a larger disk."
             )
-        draft = path.with_suffix(".draft")
         try:
-            objects.download(blob.name, draft)
-            if file_digest(draft) != blob.sha256:
-                raise _damaged(objects, blob)
-            draft.replace(path)
+            # The draft is named after the digest, so that `prune_cache` spares it.
+            with written_whole(path, draft=path.with_suffix(".draft")) as draft:
+                objects.download(blob.name, draft)
+                if file_digest(draft) != blob.sha256:
+                    raise _damaged(objects, blob)
         except MissingObjectError:
             raise _damaged(objects, blob) from None
-        finally:
-            draft.unlink(missing_ok=True)
 
 
 def _has_size(path: Path, blob: Blob) -> bool:

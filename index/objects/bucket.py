@@ -25,6 +25,8 @@ _FETCHED_WHOLE = 2 << 20  # bytes; below this, one request beats several ranges
 
 
 class Bucket:
+    """`Objects` under an `s3://bucket/prefix`. Commits need a server that supports conditional writes."""
+
     def __init__(self, uri: str, cache: NodeCache | None = None) -> None:
         self._cache = cache
         self.name, _, prefix = uri.removeprefix("s3://").rstrip("/").partition("/")
@@ -99,33 +101,39 @@ class Bucket:
                     yield Entry(item["Key"][len(self.prefix) :], item["Size"], item["ETag"].strip('"'))
 
     def keys_after(self, key: str) -> list[str]:
-        with self._request(key.rpartition("/")[0] + "/", "list") as folder:
+        folder = key.rpartition("/")[0] + "/"
+        with self._request(folder, "list") as full_prefix:
             paginator = self._client.get_paginator("list_objects_v2")
-            pages = paginator.paginate(Bucket=self.name, Prefix=folder, StartAfter=self.prefix + key)
+            pages = paginator.paginate(Bucket=self.name, Prefix=full_prefix, StartAfter=self.prefix + key)
             return [item["Key"][len(self.prefix) :] for page in pages for item in page.get("Contents", [])]
 
     def drop_history(self, prefix: str, in_use: Callable[[], tuple[str, ...]]) -> None:
         with self._request(prefix, "purge") as full_prefix:
-            client, bucket = self._client, self.name
-            listed = client.get_paginator("list_multipart_uploads").paginate(Bucket=bucket, Prefix=full_prefix)
-            uploads = [upload for page in listed for upload in page.get("Uploads", [])]
-            spared = in_use() if uploads else ()
-            for upload in uploads:
-                if not upload["Key"][len(self.prefix) :].startswith(spared):
-                    client.abort_multipart_upload(Bucket=bucket, Key=upload["Key"], UploadId=upload["UploadId"])
-            if not client.get_bucket_versioning(Bucket=bucket).get("Status"):
-                return
-            pages = list(client.get_paginator("list_object_versions").paginate(Bucket=bucket, Prefix=full_prefix))
-            olds = [
-                (old["Key"], old["VersionId"])
-                for page in pages
-                for old in page.get("Versions", [])
-                if not old["IsLatest"]
-            ]
-            # Delete markers go last, or the version under one would come back.
-            olds += [(old["Key"], old["VersionId"]) for page in pages for old in page.get("DeleteMarkers", [])]
-            for key, version in olds:
-                client.delete_object(Bucket=bucket, Key=key, VersionId=version)
+            client = self._client
+            self._abort_uploads(client, full_prefix, in_use)
+            if client.get_bucket_versioning(Bucket=self.name).get("Status"):
+                self._delete_old_versions(client, full_prefix)
+
+    def _abort_uploads(self, client: "S3Client", full_prefix: str, in_use: Callable[[], tuple[str, ...]]) -> None:
+        """Abort the unfinished multipart uploads, except under the prefixes that are in use."""
+        pages = client.get_paginator("list_multipart_uploads").paginate(Bucket=self.name, Prefix=full_prefix)
+        uploads = [upload for page in pages for upload in page.get("Uploads", [])]
+        spared = in_use() if uploads else ()
+        for upload in uploads:
+            key = upload["Key"][len(self.prefix) :]
+            if not key.startswith(spared):
+                client.abort_multipart_upload(Bucket=self.name, Key=upload["Key"], UploadId=upload["UploadId"])
+
+    def _delete_old_versions(self, client: "S3Client", full_prefix: str) -> None:
+        pages = list(client.get_paginator("list_object_versions").paginate(Bucket=self.name, Prefix=full_prefix))
+        for page in pages:
+            for version in page.get("Versions", []):
+                if not version["IsLatest"]:
+                    client.delete_object(Bucket=self.name, Key=version["Key"], VersionId=version["VersionId"])
+        # Delete markers go last, or the version under a marker would come back.
+        for page in pages:
+            for marker in page.get("DeleteMarkers", []):
+                client.delete_object(Bucket=self.name, Key=marker["Key"], VersionId=marker["VersionId"])
 
     def _put_if_absent(self, key: str, data: bytes) -> bool:
         with self._request(key, "write") as full_key:
@@ -138,7 +146,7 @@ class Bucket:
         return True
 
     def _prove_conditions(self, key: str) -> None:
-        """A server that ignores the condition would let two jobs overwrite each other's commits."""
+        """Raise if the server ignores If-None-Match, which would let two jobs overwrite each other's commits."""
         self.put(key, b"probe")
         overwritten = self._put_if_absent(key, b"probe")
         self.delete(key)
@@ -151,7 +159,7 @@ class Bucket:
 
     @contextmanager
     def _request(self, key: str, action: str) -> Iterator[str]:
-        """The key within the bucket, with boto3's errors turned into ours."""
+        """Yield the key's full name in the bucket, and turn boto3's errors in the block into facedex's errors."""
         with aws_errors(f"Cannot {action} {self.uri}/{key}"):
             yield self.prefix + key
 
@@ -160,13 +168,16 @@ class _RangeReader(io.RawIOBase):
     """A seekable file whose every read is one ranged request."""
 
     def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
-        self._fetch, self._size, self._position = fetch, size, 0
+        self._fetch = fetch
+        self._size = size
+        self._position = 0
 
     def readable(self) -> bool:
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}
+        self._position = origins[whence] + offset
         return self._position
 
     def read(self, size: int = -1) -> bytes:

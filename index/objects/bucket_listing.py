@@ -1,7 +1,7 @@
-"""Listing a large S3 prefix as several of its folders at once.
+"""Listing a large S3 prefix by listing several of its folders in parallel.
 
 Servers disagree on the order of keys: AWS gives byte order, and SeaweedFS goes folder by folder. So nothing here
-compares keys. Every prefix is a whole folder, since SeaweedFS 4.18 skips keys between the pages of any other.
+compares keys. Every prefix is a whole folder, since SeaweedFS 4.18 skips keys between the pages of any other prefix.
 """
 
 import itertools
@@ -14,10 +14,11 @@ if TYPE_CHECKING:
     from mypy_boto3_s3.type_defs import ListObjectsV2OutputTypeDef, ObjectTypeDef
 
 _PARALLEL = 8
-_MOST_FOLDERS = 256  # each costs a request, so more are quicker to page through as one
+_MOST_FOLDERS = 256  # each folder costs a request, so beyond this it is quicker to page through the parent
 
 
 def list_objects(client: "S3Client", bucket: str, prefix: str) -> Iterator["ObjectTypeDef"]:
+    """Every object under the prefix, in no stated order. If one page does not hold them, folders are listed apart."""
     first = client.list_objects_v2(Bucket=bucket, Prefix=prefix)
     yield from first.get("Contents", [])
     if first.get("IsTruncated"):
@@ -26,6 +27,7 @@ def list_objects(client: "S3Client", bucket: str, prefix: str) -> Iterator["Obje
 
 
 def _by_folders(client: "S3Client", bucket: str, prefix: str) -> Iterator["ObjectTypeDef"]:
+    """Descend to the first level that has several folders, and list those folders in parallel."""
     level = client.list_objects_v2(Bucket=bucket, Prefix=prefix, Delimiter="/")
     folders = list({each["Prefix"] for each in level.get("CommonPrefixes", [])})
     if level.get("IsTruncated") or len(folders) > _MOST_FOLDERS:
@@ -39,6 +41,8 @@ def _by_folders(client: "S3Client", bucket: str, prefix: str) -> Iterator["Objec
 
 
 def _side_by_side(client: "S3Client", bucket: str, prefixes: list[str]) -> Iterator["ObjectTypeDef"]:
+    """Page through the prefixes, `_PARALLEL` at a time. A next page is requested before the current page is yielded."""
+
     def page(prefix: str, token: str | None = None) -> "ListObjectsV2OutputTypeDef":
         if token:
             return client.list_objects_v2(Bucket=bucket, Prefix=prefix, ContinuationToken=token)
@@ -49,7 +53,8 @@ def _side_by_side(client: "S3Client", bucket: str, prefixes: list[str]) -> Itera
         running = {threads.submit(page, prefix): prefix for prefix in itertools.islice(waiting, _PARALLEL)}
         while running:
             for future in wait(running, return_when=FIRST_COMPLETED).done:
-                reply, prefix = future.result(), running.pop(future)
+                reply = future.result()
+                prefix = running.pop(future)
                 if reply.get("IsTruncated"):
                     running[threads.submit(page, prefix, reply["NextContinuationToken"])] = prefix
                 elif (following := next(waiting, None)) is not None:

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,12 +9,14 @@ from stat import S_ISREG
 
 import pyarrow as pa
 
-from index.files import file_errors
+from index.files import file_errors, written_whole
 from index.objects.interface import Entry
 from schemas.errors import MissingObjectError
 
 
 class Folder:
+    """`Objects` in a local folder. A write goes to a draft file, which is fsynced and then given its name."""
+
     def __init__(self, root: Path) -> None:
         self.root = root.expanduser().resolve()
         self.uri = str(self.root)
@@ -69,8 +70,9 @@ class Folder:
     def delete(self, key: str) -> None:
         with self._path(key, "delete") as path:
             path.unlink(missing_ok=True)
-        for parent in Path(key).parents[:-2]:  # a top folder stays, since others may be about to write there
-            with suppress(OSError):  # unless it is empty
+        # Remove the folders that are now empty. A top-level folder stays, since other jobs may be about to write there.
+        for parent in Path(key).parents[:-2]:
+            with suppress(OSError):  # the folder is not empty
                 (self.root / parent).rmdir()
 
     def entries(self, prefix: str = "") -> Iterator[Entry]:
@@ -89,27 +91,24 @@ class Folder:
         return []
 
     def drop_history(self, prefix: str, in_use: Callable[[], tuple[str, ...]]) -> None:
-        """A folder keeps none."""
+        """A folder keeps no old versions or unfinished uploads."""
 
     def _write(self, key: str, fill: Callable[[Path], object], publish: Callable[[Path, Path], None]) -> None:
+        """Write atomically and durably: `fill` makes the draft file, and `publish` gives it the key's name."""
         with self._path(key, "write") as path:
             if not path.parent.is_dir():
                 self.root.mkdir(mode=0o700, parents=True, exist_ok=True)  # faces are personal data
                 path.parent.mkdir(parents=True, exist_ok=True)
                 for parent in Path(key).parents:
                     _flush(self.root / parent)
-            draft = path.with_name(f".{uuid.uuid4().hex}.draft")
-            try:
+            with written_whole(path, publish) as draft:
                 fill(draft)
                 _flush(draft)
-                publish(draft, path)
-            finally:
-                draft.unlink(missing_ok=True)
             _flush(path.parent)
 
     @contextmanager
     def _path(self, key: str, action: str) -> Iterator[Path]:
-        """The key's path, with the system's errors turned into ours."""
+        """Yield the key's path, and turn an OSError in the block into a StorageError."""
         path = self.root / key
         with file_errors(f"{action} {path}"):
             yield path
@@ -121,6 +120,7 @@ def entry_of(key: str, stat: os.stat_result) -> Entry:
 
 
 def _flush(path: Path) -> None:
+    """Fsync a file or a folder."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

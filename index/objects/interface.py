@@ -8,13 +8,15 @@ import pyarrow as pa
 
 
 class Entry(NamedTuple):
+    """An object as a listing describes it."""
+
     key: str
     size: int
     version: str  # changes whenever the bytes may have changed
 
 
 class Objects(Protocol):
-    """Keys are relative and use `/`. A write is durable when it returns, and is never seen half done."""
+    """An object store. Keys are relative and use `/`. A write is atomic, and is durable when it returns."""
 
     uri: str
 
@@ -32,7 +34,7 @@ class Objects(Protocol):
         """Where the object lies, if it is a file of this machine."""
 
     def cache_folder(self) -> Path | None:
-        """Where this machine keeps copies of objects that have no local path. None if all of them have one."""
+        """Where this machine caches the objects that have no local path. None if every object has a local path."""
 
     def put(self, key: str, data: bytes) -> None: ...
 
@@ -50,7 +52,10 @@ class Objects(Protocol):
         """Everything under a prefix that is empty or ends in `/`, in no stated order."""
 
     def keys_after(self, key: str) -> list[str]:
-        """The keys in the folder of `key` that sort after it, in no stated order. That folder must hold no others."""
+        """The keys in the folder of `key` that sort after it, in any order. The folder must have no subfolders."""
 
     def drop_history(self, prefix: str, in_use: Callable[[], tuple[str, ...]]) -> None:
-        """Remove the store's own old versions, and its unfinished uploads outside the prefixes that are in use."""
+        """Remove the store's own old versions under `prefix`, and its unfinished uploads there.
+
+        Uploads under the prefixes that `in_use` returns are spared.
+        """

@@ -10,7 +10,7 @@ from schemas.settings import NodeCache, Settings
 
 
 def open_gallery(settings: Settings) -> Objects:
-    """The place of the gallery that the settings name, whether or not there is a gallery yet."""
+    """Open the location of the gallery that the settings name, whether or not a gallery exists there yet."""
     return open_objects(settings.gallery, settings.node_cache)
 
 

@@ -1,4 +1,4 @@
-"""Objects that read through to others and keep every change to themselves, which is how a dry run runs."""
+"""A copy-on-write layer over a gallery's objects, on which a dry run works."""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -10,11 +10,15 @@ from index.objects.interface import Entry, Objects
 
 
 class Overlay:
-    """Sees only the objects that existed when it was made. For use within one process."""
+    """Reads from `under`, and keeps every write in the `scratch` folder. For use within one process.
+
+    Of the objects in `under`, it sees only those that existed when the overlay was made.
+    """
 
     def __init__(self, under: Objects, scratch: Path) -> None:
         self.uri = under.uri
-        self._under, self._over = under, Folder(scratch)
+        self._under = under
+        self._over = Folder(scratch)
         # The log is listed first, so that every file that it names is seen.
         self._unchanged = {entry.key: entry for entry in under.entries("log/")}
         self._unchanged |= {entry.key: entry for entry in under.entries() if not entry.key.startswith("log/")}
@@ -49,7 +53,8 @@ class Overlay:
         return key not in self._unchanged and self._over.create(key, data)
 
     def copy(self, key: str, new_key: str) -> None:
-        self.download(key, draft := self._over.root / ".copy")
+        draft = self._over.root / ".copy"
+        self.download(key, draft)
         self.put_file(new_key, draft)
 
     def delete(self, key: str) -> None:
@@ -61,10 +66,11 @@ class Overlay:
         yield from self._over.entries(prefix)
 
     def keys_after(self, key: str) -> list[str]:
-        return [entry.key for entry in self.entries(key.rpartition("/")[0] + "/") if entry.key > key]
+        folder = key.rpartition("/")[0] + "/"
+        return [entry.key for entry in self.entries(folder) if entry.key > key]
 
     def drop_history(self, prefix: str, in_use: Callable[[], tuple[str, ...]]) -> None:
-        """An overlay keeps none."""
+        """An overlay keeps no old versions or unfinished uploads."""
 
     def _holder(self, key: str) -> Objects:
         return self._under if key in self._unchanged else self._over

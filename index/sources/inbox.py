@@ -13,12 +13,16 @@ _WAITING, _SET_ASIDE = f"{PREFIX}waiting-", f"{PREFIX}set-aside-"
 
 
 def post(objects: Objects, photos: Iterable[str]) -> None:
+    """Store one hint that names these photos, unless there are none."""
     if hints := sorted(set(photos)):
         objects.put(_new_key(_WAITING), json.dumps(hints).encode())
 
 
 def take(objects: Objects, most: int) -> tuple[list[str], list[str]]:
-    """The oldest hints, until there are `most` photos: their keys, to delete afterwards, and those photos."""
+    """Read the oldest hints until they name at least `most` photos.
+
+    Returns the hints' keys, which the caller deletes afterwards, and the photos.
+    """
     keys: list[str] = []
     photos: set[str] = set()
     for key in _keys(objects, _WAITING):
@@ -37,8 +41,9 @@ def is_empty(objects: Objects) -> bool:
 
 
 def set_aside(objects: Objects, message: bytes) -> str:
-    """Keep a message that cannot be read, and say where."""
-    objects.put(key := _new_key(_SET_ASIDE), message)
+    """Store a message that cannot be parsed, and return its location."""
+    key = _new_key(_SET_ASIDE)
+    objects.put(key, message)
     return f"{objects.uri}/{key}"
 
 

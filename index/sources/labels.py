@@ -7,6 +7,7 @@ import posixpath
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from index.text import accent_forms, composed, read_text
 from schemas.errors import InputError
@@ -16,14 +17,23 @@ _HEADER_WITHIN = 20  # lines
 _COLUMNS = ("photo", "identity")
 
 
+class _CsvRow(NamedTuple):
+    line: int
+    photo: str  # as written in the file
+    identity: str
+
+
 class Labels:
-    """`spec` is None, `folders`, or the path of a CSV file. `prefix` is the source's."""
+    """The identities of a source's photos, from their top-level folders or from a CSV file.
+
+    `spec` is None, `folders`, or the path of the CSV file. `prefix` is the source's prefix.
+    """
 
     def __init__(self, spec: str | None, prefix: str) -> None:
         self._prefix = prefix
         self._by_folder = spec == "folders"
-        self._rows: dict[str, tuple[int, str, str]] = {}  # photo: line, photo as written, identity
-        self._matched: set[int] = set()
+        self._rows: dict[str, _CsvRow] = {}  # by the photo's full path or URI, in NFC
+        self._matched: set[int] = set()  # line numbers
         if spec and not self._by_folder:
             self._load(Path(spec).expanduser())
 
@@ -31,49 +41,59 @@ class Labels:
         """The identity for a photo's path within the source."""
         if self._by_folder:
             folder, slash, _ = key.partition("/")
-            return (identity_name(folder) or None) if slash else None
+            if not slash:
+                return None
+            return identity_name(folder) or None
         if self._rows and (row := self._rows.get(composed(self._prefix + key))):
-            self._matched.add(row[0])
-            return row[2]
+            self._matched.add(row.line)
+            return row.identity
         return None
 
     def unmatched(self) -> list[str]:
         """The rows that named none of the photos asked about."""
-        rows = sorted(row for row in set(self._rows.values()) if row[0] not in self._matched)
-        return [f"line {line}: {photo}" for line, photo, _ in rows]
+        rows = sorted(row for row in set(self._rows.values()) if row.line not in self._matched)
+        return [f"line {row.line}: {row.photo}" for row in rows]
 
     def _load(self, path: Path) -> None:
-        real_folder, prefix = cache(os.path.realpath), composed(self._prefix)
+        real_folder = cache(os.path.realpath)
+        prefix = composed(self._prefix)
 
         def places(photo: str) -> Iterator[str]:
+            """What a `photo` cell may mean. A path is relative to the source, the CSV file or the working folder."""
             if self._prefix.startswith("s3://"):
                 yield photo if photo.startswith("s3://") else self._prefix + photo.removeprefix("./")
                 return
+            written = os.path.expanduser(photo.replace("\\", "/"))
             for base in (self._prefix, path.absolute().parent.as_posix(), Path.cwd().as_posix()):
-                place = posixpath.normpath(posixpath.join(base, os.path.expanduser(photo.replace("\\", "/"))))
+                place = posixpath.normpath(posixpath.join(base, written))
                 yield place
                 folder, name = posixpath.split(place)
                 yield posixpath.join(real_folder(folder), name)
 
-        for line, photo, identity in _read_rows(path):
+        def resolve(photo: str) -> str:
+            """Of the places inside the source, the first that exists, or else the first."""
             inside = [place for place in places(photo) if composed(place).startswith(prefix)]
-            # Relative to the source, to the CSV file or to the working folder: the first that exists.
-            existing = (place for place in inside if any(map(os.path.exists, accent_forms(place))))
-            place = next(existing, inside[0] if inside else photo)
-            first_line, _, first = self._rows.setdefault(composed(place), (line, photo, identity))
-            if first != identity:
+            for place in inside:
+                if any(os.path.exists(form) for form in accent_forms(place)):
+                    return place
+            return inside[0] if inside else photo
+
+        for row in _read_rows(path):
+            first = self._rows.setdefault(composed(resolve(row.photo)), row)
+            if first.identity != row.identity:
                 raise InputError(
-                    f"{path} labels {photo} as {first!r} on line {first_line} and as {identity!r} on line "
-                    f"{line}. A photo takes one label, for its main face."
+                    f"{path} labels {row.photo} as {first.identity!r} on line {first.line} and as {row.identity!r} "
+                    f"on line {row.line}. A photo takes one label, for its main face."
                 )
 
 
 def identity_name(text: str) -> str:
-    """One spelling for names that look the same."""
+    """Normalise accents and white space, so that names that look the same are equal."""
     return " ".join(composed(text).replace("\0", "").split())
 
 
-def _read_rows(path: Path) -> Iterator[tuple[int, str, str]]:
+def _read_rows(path: Path) -> Iterator[_CsvRow]:
+    """The rows below the header that give an identity."""
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise InputError(f"{path} is over {MAX_FILE_BYTES >> 30} GiB. Split it, and ingest once with each part.")
@@ -92,17 +112,20 @@ def _read_rows(path: Path) -> Iterator[tuple[int, str, str]]:
                 continue
             if any(cell.strip() for cell in cells[len(header) :]):
                 raise csv.Error(f"it has more cells than the header; put quotes around a value with {delimiter!r}")
-            cells += [""] * len(header)
-            photo, identity = cells[photo_at].strip(), identity_name(cells[identity_at])
-            if identity and (photo.lower(), identity.lower()) != _COLUMNS:
-                yield reader.line_num, photo, identity
+            cells += [""] * len(header)  # a short row has empty cells
+            photo = cells[photo_at].strip()
+            identity = identity_name(cells[identity_at])
+            repeats_header = (photo.lower(), identity.lower()) == _COLUMNS
+            if identity and not repeats_header:
+                yield _CsvRow(reader.line_num, photo, identity)
     except csv.Error as error:
         raise InputError(f"Cannot read line {reader.line_num} of {path}: {error}.") from None
 
 
 def _find_header(path: Path, text: str) -> tuple[str, int, list[str]]:
     """The delimiter, line number and cells of the first line that names both columns."""
-    for number, line in enumerate(text[:65536].split("\n")[:_HEADER_WITHIN], 1):
+    first_lines = text[:65536].split("\n")[:_HEADER_WITHIN]
+    for number, line in enumerate(first_lines, 1):
         for delimiter in ",;\t|":
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
             header = [cell.strip().lower() for cell in cells]

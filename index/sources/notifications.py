@@ -6,11 +6,17 @@ from urllib.parse import unquote_plus
 
 from schemas.errors import InputError
 
-_LONGEST_URI, _LONGEST_NAME = 4096, 255  # bytes
+# In bytes.
+_LONGEST_S3_URI = 1024 + 69  # the key, and "s3://bucket/" with a bucket name of 63
+_LONGEST_PATH = 4095
+_LONGEST_NAME = 255  # of one file or folder
 
 
 def photos_in(message: bytes | str) -> list[str]:
-    """Reads S3's and MinIO's records, bare or in SNS's envelope; EventBridge's events; and `{"photos": [...]}`."""
+    """The photos that a notification names.
+
+    Reads S3's and MinIO's records, bare or in SNS's envelope; EventBridge's events; and `{"photos": [...]}`.
+    """
     try:
         photos = _photos(json.loads(message))
         if not all(map(_is_possible, photos)):
@@ -27,7 +33,7 @@ def _photos(event: dict[str, Any]) -> list[str]:
         return _photos(json.loads(event["Message"]))
     if "detail" in event:
         bucket, key = event["detail"]["bucket"]["name"], event["detail"]["object"]["key"]
-        # Senders differ on whether this key is encoded, and a look at one that does not exist does no harm.
+        # Senders differ on whether this key is encoded, and looking up a key that does not exist does no harm.
         return [f"s3://{bucket}/{spelling}" for spelling in dict.fromkeys([key, unquote_plus(key)])]
     if isinstance(event.get("photos"), list):
         return list(event["photos"])
@@ -36,10 +42,10 @@ def _photos(event: dict[str, Any]) -> list[str]:
 
 
 def _is_possible(photo: str) -> bool:
+    """Whether S3 or a file system could hold a photo of this name."""
     encoded = photo.encode()
-    names_fit = photo.startswith("s3://") or max(map(len, encoded.split(b"/"))) <= _LONGEST_NAME
-    return (
-        names_fit
-        and len(encoded) <= (1024 + 69 if photo.startswith("s3://") else _LONGEST_URI - 1)
-        and b"\0" not in encoded
-    )
+    if b"\0" in encoded:
+        return False
+    if photo.startswith("s3://"):
+        return len(encoded) <= _LONGEST_S3_URI
+    return len(encoded) <= _LONGEST_PATH and all(len(name) <= _LONGEST_NAME for name in encoded.split(b"/"))

@@ -33,8 +33,8 @@ _LISTED = pa.schema(
         ("version", pa.string()),
         ("label", pa.string()),
         ("bad_name", pa.bool_()),
-        ("key", pa.int64()),  # only worked out if there are markers
-        ("part", pa.int64()),
+        ("key", pa.int64()),  # null unless the gallery has markers
+        ("part", pa.int64()),  # the number of the part of the listing that it came in
     ]
 )
 _KNOWN = pa.schema(
@@ -45,7 +45,12 @@ _PATHS = pa.schema([("path", pa.string())])
 _ROWS_AT_ONCE = 10_000
 _FIRST_ROUND_SECONDS = 2
 
-# Files of one size come together, so that copies mostly meet in one batch and are embedded once.
+# Of the parts of the listing from $first to $stop, and unless a marker covers its version, a photo is pending if:
+#   - it is new, or its version has changed;
+#   - it failed for a reason that may pass;
+#   - another READER handled it, and it gave no face or is a document;
+#   - it did not fail, and has a new label (unless its label is WITHHELD), quality level or minimum face size.
+# Files of one size are ordered together, so that copies mostly meet in one batch and are embedded once.
 _PENDING = """
     CREATE OR REPLACE TABLE pending AS
     SELECT photo, size, listed.version, listed.label, bad_name,
@@ -67,32 +72,39 @@ _INGESTED = "FROM known WHERE version IS NOT NULL"
 
 
 class PendingPhoto(NamedTuple):
+    """A listed photo that an ingest has to process."""
+
     photo: str
     size: int
     version: str
     label: str | None
     bad_name: bool  # not valid UTF-8, so `photo` is an escaped form that cannot be opened
     known: bool  # the gallery has a row for it, live or deleted
-    suspect: bool  # it has been in the hands of an actor that died
+    suspect: bool  # an actor died while it held this photo
 
 
 class Round(NamedTuple):
+    """The pending photos among those listed since the previous round. `last` says that the listing has ended."""
+
     photos: Iterator[PendingPhoto]
     size: int
     last: bool
 
 
 class Missing(NamedTuple):
+    """The photos that were ingested from a source and are not in its listing."""
+
     photos: Callable[[], Iterator[str]]
-    size: int  # their number
-    unlisted: int  # more that lie under folders that could not be listed, and so may still be there
-    known: int  # all the ingested photos of the source, or of those that were looked up
+    size: int  # how many `photos` yields
+    unlisted: int  # further photos, under folders that could not be listed, which may still be there
+    known: int  # how many photos were ingested from the source, or among the photos that were looked up
 
 
 class Pending:
     """The photos of a source that are new, changed, relabelled or due another try. A context manager.
 
-    `only` narrows the look to some photos, which are then looked up instead of listed.
+    A thread lists the source into a DuckDB table, which `rounds` joins with the gallery's photos.
+    `only` restricts this to the given photos, which are then looked up instead of listed.
     """
 
     def __init__(self, view: View, source: Source, labels: Labels, only: Sequence[str] | None = None) -> None:
@@ -100,7 +112,7 @@ class Pending:
         self.skipped: Counter[str] = Counter()
         self.seen = 0
         self._unlisted: list[str] = []
-        self._parts = 0  # of the listing, that are in the database
+        self._parts = 0  # how many parts of the listing are in the database
         self._closed = False
 
     def __enter__(self) -> Self:
@@ -125,42 +137,49 @@ class Pending:
         self._folder.cleanup()
 
     def rounds(self) -> Iterator[Round]:
-        """What is pending of the part of the listing that has come in, while the listing goes on."""
+        """Yield the pending photos in rounds, each for what was listed since the last, while the listing goes on."""
         self._load("known", _KNOWN, self._known("photos"))
         self._load("deleted", _KNOWN, self._known("deleted_photos"))
         self._load("erased", _ERASED, (rows.drop_null() for rows in self._read("markers", _ERASED)))
         recipe = self._view.snapshot.recipe
-        fixed = {
+        parameters = {
             "passing": list(map(str, PASSING_FAILURES)),
             "reader": READER,
             "documents": list(DOCUMENTS),
             "quality": str(recipe.quality),
             "min_face": recipe.min_face,
         }
-        first, last, patience = 0, False, float(_FIRST_ROUND_SECONDS)
+        first = 0
+        last = False
+        wait_seconds: float = _FIRST_ROUND_SECONDS
         while not last:
-            last = bool(wait([self._listing], patience).done)
-            stop, started = self._parts, time.monotonic()
-            count = self._db.execute(_PENDING, {**fixed, "first": first, "stop": stop}).fetchall()[0][0]
-            # Each round goes through the whole photo table, which should take a small share of the time.
-            first, patience = stop, 0 if count else max(_FIRST_ROUND_SECONDS, 10 * (time.monotonic() - started))
+            last = bool(wait([self._listing], wait_seconds).done)
+            stop = self._parts
+            started = time.monotonic()
+            count = self._db.execute(_PENDING, {**parameters, "first": first, "stop": stop}).fetchall()[0][0]
+            first = stop
             if count:
+                wait_seconds = 0
                 yield Round(itertools.starmap(PendingPhoto, self._rows("FROM pending")), count, last)
-        self._listing.result()
+            else:
+                # Each query goes through the whole photo table, which should take a small share of the time.
+                wait_seconds = max(_FIRST_ROUND_SECONDS, 10 * (time.monotonic() - started))
+        self._listing.result()  # raises if the listing failed
 
     def missing(self) -> Missing:
-        """After the rounds: the ingested photos that the listing lacks."""
+        """The ingested photos that the listing lacks. Call this after the last round."""
         self._load("unlisted", _PATHS, [pa.table([self._unlisted], schema=_PATHS)])
-        lacking = f"{_INGESTED} AND photo NOT IN (SELECT photo FROM listed)"
-        sure = f"{lacking} AND NOT EXISTS (FROM unlisted WHERE starts_with(photo || '/', path || '/'))"
-        gone, not_listed, known = (
-            self._db.execute(f"SELECT count(*) {rows}").fetchall()[0][0] for rows in (sure, lacking, _INGESTED)
-        )
+        not_listed = f"{_INGESTED} AND photo NOT IN (SELECT photo FROM listed)"
+        surely_gone = f"{not_listed} AND NOT EXISTS (FROM unlisted WHERE starts_with(photo || '/', path || '/'))"
 
         def photos() -> Iterator[str]:
-            return (photo for (photo,) in self._rows(f"SELECT photo {sure}"))
+            return (photo for (photo,) in self._rows(f"SELECT photo {surely_gone}"))
 
-        return Missing(photos, gone, not_listed - gone, known)
+        gone = self._count(surely_gone)
+        return Missing(photos, size=gone, unlisted=self._count(not_listed) - gone, known=self._count(_INGESTED))
+
+    def _count(self, from_clause: str) -> int:
+        return int(self._db.execute(f"SELECT count(*) {from_clause}").fetchall()[0][0])
 
     def _rows(self, query: str) -> Iterator[tuple]:  # type: ignore[type-arg]
         self._db.execute(query)
@@ -173,23 +192,36 @@ class Pending:
             self._db.from_arrow(rows).insert_into(name)
 
     def _list(self, db: duckdb.DuckDBPyConnection) -> None:
-        source, renamed, marked = self._source, renamer(self._view), bool(self._view.snapshot.table("markers"))
+        """Fill the `listed` table, a part at a time. This runs in the listing thread."""
+        source = self._source
+        renamed = renamer(self._view)
+        has_markers = bool(self._view.snapshot.table("markers"))
         entries = source.photos(self.skipped, self._unlisted) if self._only is None else source.look_up(self._only)
-        for part in in_parts(itertools.takewhile(lambda _: not self._closed, entries), _ROWS_AT_ONCE):
+        until_closed = itertools.takewhile(lambda _: not self._closed, entries)
+        for part in in_parts(until_closed, _ROWS_AT_ONCE):
             rows = []
             for entry in part:
                 name = entry.key.encode(errors="backslashreplace").decode()
-                photo, label = source.prefix + name, renamed(self._labels.of(name))
-                key = key_of(photo) if marked else None
-                rows.append((photo, entry.size, entry.version, label, name != entry.key, key, self._parts))
-            db.from_arrow(pa.table(list(zip(*rows, strict=True)), schema=_LISTED)).insert_into("listed")
+                bad_name = name != entry.key
+                photo = source.prefix + name
+                label = renamed(self._labels.of(name))
+                key = key_of(photo) if has_markers else None
+                rows.append((photo, entry.size, entry.version, label, bad_name, key, self._parts))
+            columns = list(zip(*rows, strict=True))
+            db.from_arrow(pa.table(columns, schema=_LISTED)).insert_into("listed")
             self.seen += len(part)
             self._parts += 1
 
     def _known(self, table: TableName) -> Iterator[pa.Table]:
+        """The rows of a photo table that belong to this source."""
         return (rows.filter(pc.starts_with(rows["photo"], self._source.prefix)) for rows in self._read(table, _KNOWN))
 
     def _read(self, table: TableName, schema: pa.Schema) -> Iterator[pa.Table]:
-        view, only, columns = self._view, self._only, schema.names
-        parts = view.scan(table, columns) if only is None else [view.lookup(table, keys_of(only), columns)]
+        """The schema's columns of a gallery table: all live rows, or with `only` the rows of those photos."""
+        columns = schema.names
+        parts: Iterable[pa.Table]
+        if self._only is None:
+            parts = self._view.scan(table, columns)
+        else:
+            parts = [self._view.lookup(table, keys_of(self._only), columns)]
         return (rows.select(columns) for rows in parts)

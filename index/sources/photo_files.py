@@ -11,6 +11,7 @@ from schemas.options import Failure
 
 
 def read_photo(photo: str) -> bytes | PhotoError:
+    """The bytes at a path or S3 URI. If they cannot be read, the PhotoError is returned and not raised."""
     try:
         if photo.startswith("s3://"):
             bucket, key = _in_bucket(photo)

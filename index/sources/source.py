@@ -8,7 +8,6 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
 
 from index.objects.folder import Folder, entry_of
@@ -26,6 +25,7 @@ _SKIPPED_EXTENSIONS = {
     "gallery": "codes readability rows training vectors",
     "other_file": "7z crdownload docx gz ico log m4a md npy onnx parquet part pptx psd rar svg tmp toml xlsx yaml yml",
 }
+# The reason for skipping each extension: the known types that are not images, then the extensions above.
 _SKIPPED = {
     **{
         ext: "other_file"
@@ -35,13 +35,16 @@ _SKIPPED = {
     **{f".{ext}": reason for reason, extensions in _SKIPPED_EXTENSIONS.items() for ext in extensions.split()},
 }
 
-_PROBED, _PROBED_BYTES = 50, 64 << 20
+_PROBED = 50  # photos that `check_readable` tries at most
+_PROBED_BYTES = 64 << 20  # it tries only photos smaller than this
 _PARALLEL_LOOKS = 16
 
 logger = logging.getLogger(__name__)
 
 
 class Source:
+    """A folder or S3 prefix of photos. A photo's name is `prefix` followed by its key within the source."""
+
     def __init__(self, uri: str, gallery: str | None = None, may_be_gone: bool = False) -> None:
         """With `may_be_gone`, a folder or bucket that no longer exists counts as empty."""
         self.may_be_gone = may_be_gone
@@ -57,7 +60,7 @@ class Source:
 
     @property
     def is_unseen(self) -> bool:
-        """Whether this machine has no such folder, or only the empty one that a disk is mounted on elsewhere."""
+        """Whether the source is a folder that this machine lacks, or has only as an empty mount point."""
         root = self.objects.local_path("")
         return root is not None and not (root.is_dir() and any(root.iterdir()))
 
@@ -73,9 +76,10 @@ class Source:
             raise InputError(f"There is nothing under {self.prefix}. Check the prefix.")
 
     def check_readable(self) -> None:
-        """Credentials that may list but not read would otherwise mark every photo as failed."""
+        """Fail early if the credentials may list but not read, which would otherwise mark every photo as failed."""
         denial = None
-        for entry in itertools.islice((each for each in self.photos(Counter()) if each.size < _PROBED_BYTES), _PROBED):
+        small_photos = (entry for entry in self.photos(Counter()) if entry.size < _PROBED_BYTES)
+        for entry in itertools.islice(small_photos, _PROBED):
             try:
                 self.objects.get(entry.key)
                 return
@@ -102,26 +106,27 @@ class Source:
 
     def _entries(self, skipped: Counter[str], unlisted: list[str]) -> Iterator[Entry]:
         if self.is_remote:
-            with suppress(*([MissingBucketError] if self.may_be_gone else [])):
+            try:
                 yield from self.objects.entries()
+            except MissingBucketError:
+                if not self.may_be_gone:
+                    raise
         elif os.path.exists(self.objects.uri) or not self.may_be_gone:
             yield from _Walk(self.prefix, skipped, unlisted).of(self.objects.uri, "", ())
 
     def may_hold(self, photo: str) -> bool:
         """Whether a listing would take this path or URI for a photo, if it existed."""
-        within = (
-            photo.startswith(self.prefix)
-            and photo.encode(errors="replace").decode() == photo
-            and not photo.endswith("/")
-        )
-        return within and not self._reason_to_skip(photo.removeprefix(self.prefix))
+        if not photo.startswith(self.prefix) or photo.endswith("/"):
+            return False
+        is_utf8 = photo.encode(errors="replace").decode() == photo
+        return is_utf8 and not self._reason_to_skip(photo.removeprefix(self.prefix))
 
     def look_up(self, photos: Sequence[str]) -> Iterator[Entry]:
-        """Like `photos`, for only those of these that exist."""
+        """The entries of the given photos, without a listing. Photos that do not exist are left out."""
         return filter(None, self._stats(photos))
 
     def absent(self, photos: Sequence[str]) -> list[str]:
-        """Those that the source says it has not got."""
+        """The given photos that the source says do not exist."""
         entries = self._stats(photos)
         self.check(may_be_empty=True)
         return [photo for photo, entry in zip(photos, entries, strict=True) if entry is None]
@@ -153,7 +158,10 @@ class Source:
 
 
 def has_moved(old: str, new: str) -> bool:
-    """Of two paths or URIs of the same bytes: whether the first is surely gone, or is now only a link to the second."""
+    """Whether a photo has moved, given two paths or URIs of the same bytes.
+
+    It has if `old` is surely gone, or is now only a link to `new`.
+    """
     if not old.startswith("s3://") and os.path.realpath(old) == new:
         return True
     folder, _, name = old.rpartition("/")
@@ -164,12 +172,16 @@ def has_moved(old: str, new: str) -> bool:
 
 
 def spellings(typed: str) -> tuple[str, ...]:
-    """How a gallery may hold a path, or the start of one: an import keeps it as it is, and an ingest resolves it."""
-    if not typed or "://" in typed:
-        return (typed,) if typed else ()
+    """The forms in which a gallery may hold a path or a prefix: as typed by an import, or resolved by an ingest."""
+    if not typed:
+        return ()
+    if "://" in typed:
+        return (typed,)
     path = os.path.expanduser(typed)
-    full = (os.path.abspath(path), os.path.realpath(path))
-    return tuple(dict.fromkeys([typed, *(os.path.join(each, "") if typed.endswith("/") else each for each in full)]))
+    resolved = [os.path.abspath(path), os.path.realpath(path)]
+    if typed.endswith("/"):
+        resolved = [os.path.join(form, "") for form in resolved]  # puts the trailing slash back
+    return tuple(dict.fromkeys([typed, *resolved]))
 
 
 def _is_hidden(name: str) -> bool:
@@ -178,14 +190,14 @@ def _is_hidden(name: str) -> bool:
 
 @dataclass(frozen=True)
 class _Walk:
-    """Follows links, except those that lead back to a folder above."""
+    """A recursive listing of a folder. It follows symbolic links, except links that lead back to a folder above."""
 
     top: str
     skipped: Counter[str]
     unlisted: list[str]
 
     def of(self, real: str, prefix: str, ancestors: tuple[str, ...]) -> Iterator[Entry]:
-        """`real` is the folder's path without links, and `prefix` its path within the source."""
+        """The files under a folder. `real` is its path without links, and `prefix` its path within the source."""
         if real in ancestors:
             return
         try:
@@ -217,6 +229,7 @@ class _Walk:
         return ()
 
     def _note(self, key: str, error: OSError) -> None:
+        """Record a path that could not be listed."""
         logger.warning("Cannot list %s: %s.", self.top + key, error.strerror)
         self.skipped["unreadable_folder"] += 1
         self.unlisted.append((self.top + key).encode(errors="backslashreplace").decode())

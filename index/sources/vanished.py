@@ -12,15 +12,17 @@ from schemas.errors import FacedexError, MissingBucketError
 
 _SAMPLE = 50_000  # photos; files are in hash order, so the first rows of each are a random sample
 _MOST_FILES = 32
-_MOST_LOOKS, _MOST_REQUESTS = 1000, 8  # at folders on a disk, and in a bucket
+_MOST_LOOKS = 1000  # folders that are checked on a disk
+_MOST_REQUESTS = 8  # folders that are checked in buckets
 
 _Tree = dict[str, "_Tree"]
 
 
 def vanished_folders(view: View) -> list[str]:
-    """The topmost such folders. Sources lie near the top, so the looks go level by level until they are used up.
+    """The topmost folders that the gallery has photos from and that are gone, judged by a sample of its photos.
 
-    Buckets are looked at only if the gallery is in one too, since otherwise this machine may have no way to them.
+    Sources lie near the top of the tree, so folders are checked breadth first, up to a limit. Buckets are checked only
+    if the gallery is in a bucket too, since otherwise this machine may have no way to reach them.
     """
     on_disk: _Tree = {}
     in_buckets: _Tree = {}
@@ -35,6 +37,7 @@ def vanished_folders(view: View) -> list[str]:
 
 
 def _some_folders(view: View) -> set[str]:
+    """The folders of a sample of the ingested photos, which is taken from the largest table files."""
     files = sorted(view.snapshot.table("photos"), key=lambda file: -file.rows)[:_MOST_FILES]
     folders: set[str] = set()
     for file in files:
@@ -46,6 +49,7 @@ def _some_folders(view: View) -> set[str]:
 
 
 def _vanished(top: str, tree: _Tree, looks: int) -> Iterator[str]:
+    """Check at most `looks` folders of the tree, breadth first, and yield the topmost that are gone."""
     waiting = deque((f"{top}/{name}", below) for name, below in tree.items())
     for _ in range(looks):
         if not waiting:
@@ -58,8 +62,8 @@ def _vanished(top: str, tree: _Tree, looks: int) -> Iterator[str]:
 
 
 def _is_gone(folder: str) -> bool:
-    """An empty folder counts, since that is what an unmounted disk leaves."""
-    with suppress(OSError, FacedexError):  # it cannot be told
+    """Whether the folder is surely gone. An empty folder counts, since that is what an unmounted disk leaves."""
+    with suppress(OSError, FacedexError):  # any other error leaves it unknown
         try:
             if folder.startswith("s3://"):
                 return next(open_objects(folder).entries(), None) is None

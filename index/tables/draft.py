@@ -1,4 +1,4 @@
-"""Editing photos as records: load some, change them in place, and ask for the edit that this amounts to."""
+"""Editing photos as records: load the records, change them in place, and get the difference as an `Edit`."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -17,7 +17,10 @@ from schemas.tables import SCHEMAS
 
 
 class Draft:
-    """A photo has at most one live record and one deleted record."""
+    """The working set of one transaction: rows read from a view, which the caller changes in place.
+
+    `edit` compares the rows with what was read. A photo has at most one live record and one deleted record.
+    """
 
     def __init__(self, view: View) -> None:
         self.view = view
@@ -25,20 +28,14 @@ class Draft:
         self._stored: dict[int, tuple[TableName, Row]] = {}  # by serial, as they were read
         self._records: dict[int, list[PhotoRecord]] = {}  # by key
         self._notes: dict[TableName, dict[int, list[Row]]] = {"markers": {}, "aliases": {}}
-        self._contents: set[int] = set()
+        self._marker_keys: set[int] = set()  # under which markers were looked for
 
     def records(self, keys: Iterable[int]) -> list[PhotoRecord]:
-        """Those with these keys, live or deleted. Asking for many at once takes the same reads as for one."""
+        """The live and deleted records with these keys. Asking for many keys at once takes the same reads as one."""
         keys = list(dict.fromkeys(map(int, keys)))
         unread = [key for key in keys if key not in self._records]
-        self._records.update((key, []) for key in unread)
-        for photos, faces in PAIRS if unread else ():
-            rows = self.view.lookup(photos, np.array(unread))
-            found = {row["photo"]: PhotoRecord(row) for row in self._held(photos, rows)}
-            for face in self._held(faces, self.view.faces_of(rows, faces)) if found else ():
-                found[face["photo"]].faces.append(face)
-            for record in found.values():
-                self._records[record.row["key"]].append(record)
+        if unread:
+            self._load_records(unread)
         return [record for key in keys for record in self._records[key]]
 
     def presume_absent(self, keys: Iterable[int]) -> None:
@@ -46,31 +43,41 @@ class Draft:
         self._records.update((int(key), []) for key in keys)
 
     def record(self, photo: str, deleted: bool = False) -> PhotoRecord | None:
-        return next(
-            (each for each in self.records([key_of(photo)]) if (each.photo, each.deleted) == (photo, deleted)), None
-        )
+        """The photo's live record, or with `deleted` its deleted record."""
+        for record in self.records([key_of(photo)]):
+            if record.photo == photo and record.deleted == deleted:
+                return record
+        return None
 
     def with_content(self, contents: Iterable[str]) -> list[PhotoRecord]:
+        """The records of the photos that have any of these content hashes."""
         wanted = set(contents)
         return [record for record in self.records(self.view.linked(wanted)) if record.row.get("content") in wanted]
 
     def with_name(self, name: str) -> list[PhotoRecord]:
-        """Those that have this label, or a face of this identity."""
-        found = self.records(self.view.linked([name]))
-        return [each for each in found if name in (each.label, *(face["identity"] for face in each.faces))]
+        """The records that have this label, or a face of this identity."""
+        found = []
+        for record in self.records(self.view.linked([name])):
+            identities = [face["identity"] for face in record.faces]
+            if record.label == name or name in identities:
+                found.append(record)
+        return found
 
     def faces(self, ids: Iterable[str]) -> list[tuple[PhotoRecord, Row]]:
+        """The faces with these ids, each with its photo's record."""
         wanted = dict.fromkeys(ids)
         records = self.records(map(photo_key, wanted))
         return [(record, face) for record in records for face in record.faces if face["face_id"] in wanted]
 
     def with_copies(self, faces: Iterable[Row]) -> list[tuple[PhotoRecord, Row]]:
-        """Every member of the groups that these faces are in."""
-        ids = {relative for face in faces for relative in copies.relatives(face)}
-        return self.faces(ids | {relative for _, face in self.faces(ids) for relative in copies.relatives(face)})
+        """Every member of the groups of copies that these faces are in, each with its photo's record."""
+        # Two hops reach a whole group: from a copy to its representative, and from there to the other copies.
+        first_hop = {relative for face in faces for relative in copies.relatives(face)}
+        second_hop = {relative for _, face in self.faces(first_hop) for relative in copies.relatives(face)}
+        return self.faces(first_hop | second_hop)
 
     def put(self, record: PhotoRecord) -> None:
-        """Add a record, in place of the photo's present one of that kind."""
+        """Add a record. A live record replaces the photo's live record, and a deleted record its deleted record."""
         if old := self.record(record.photo, record.deleted):
             self.drop(old)
         self._records[record.row["key"]].append(record)
@@ -80,50 +87,69 @@ class Draft:
 
     def notes(self, table: TableName, keys: Iterable[int]) -> dict[int, list[Row]]:
         """The markers or aliases under each key, as lists to change in place."""
-        held, keys = self._notes[table], list(keys)
-        unread = [key for key in keys if key not in held]
-        held.update((key, []) for key in unread)
-        for row in self._held(table, self.view.lookup(table, np.array(unread))) if unread else ():
-            held[row["key"]].append(row)
-        return {key: held[key] for key in keys}
+        keys = list(keys)
+        loaded = self._notes[table]
+        unread = [key for key in keys if key not in loaded]
+        if unread:
+            loaded.update((key, []) for key in unread)
+            for row in self._track(table, self.view.lookup(table, np.array(unread))):
+                loaded[row["key"]].append(row)
+        return {key: loaded[key] for key in keys}
 
     def markers(self, texts: Iterable[str]) -> dict[str, list[Row]]:
-        """Those of each content hash or photo. Should another job add one meanwhile, this edit will not land."""
+        """The markers of each content hash or photo. If another job adds such a marker, this edit will conflict."""
         texts = list(texts)
         keys = keys_of(texts).tolist()
-        self._contents.update(keys)
+        self._marker_keys.update(keys)
         found = self.notes("markers", keys)
         return {text: found[key] for text, key in zip(texts, keys, strict=True)}
 
     def edit(self) -> Edit:
-        self.with_copies([row for table, row in self._stored.values() if table == "faces"])
+        """The rows to add and to remove so that the tables match this draft. Groups of copies are settled first."""
+        live_faces_read = [row for table, row in self._stored.values() if table == "faces"]
+        self.with_copies(live_faces_read)  # loads the rest of their groups, which `settle` needs
         copies.settle(face for record in self._all() if not record.deleted for face in record.faces)
         self._stamp_new_labels()
+
         added: dict[TableName, list[Row]] = defaultdict(list)
-        unchanged: set[int] = set()
+        unchanged: set[int] = set()  # serials
         for record in self._all():
-            photos, faces = PAIRS[record.deleted]
-            staying, new = self._sorted(faces, record.faces)
+            photo_table, face_table = PAIRS[record.deleted]
+            staying, new_faces = self._split_unchanged(face_table, record.faces)
             record.row["faces"] = len(record.faces)
-            # A photo's row is written along with any of its faces, which keeps the links to its label whole.
-            if new or not self._is_stored(photos, record.row):
-                added[photos].append({**record.row, "faces_at": min(staying, default=None)})
+            # A photo's row is rewritten along with any of its faces, which keeps the links to its label complete.
+            if new_faces or not self._is_stored(photo_table, record.row):
+                added[photo_table].append({**record.row, "faces_at": min(staying, default=None)})
             else:
                 unchanged.add(record.row["serial"])
             unchanged.update(staying)
-            added[faces] += new
-        for table, held in self._notes.items():
-            staying, new = self._sorted(table, [{**row, "key": key} for key, rows in held.items() for row in rows])
+            added[face_table] += new_faces
+        for table, rows_by_key in self._notes.items():
+            notes = [{**row, "key": key} for key, rows in rows_by_key.items() for row in rows]
+            staying, new_notes = self._split_unchanged(table, notes)
             unchanged.update(staying)
-            added[table] += new
+            added[table] += new_notes
+
         removed: dict[TableName, list[Row]] = defaultdict(list)
         for serial, (table, row) in self._stored.items():
             if serial not in unchanged:
                 removed[table].append(row)
-        return Edit(_tables(added), _tables(removed), np.fromiter(self._contents, np.int64), self.erases)
+        return Edit(_tables(added), _tables(removed), np.fromiter(self._marker_keys, np.int64), self.erases)
+
+    def _load_records(self, keys: list[int]) -> None:
+        self._records.update((key, []) for key in keys)
+        for photo_table, face_table in PAIRS:
+            photos = self.view.lookup(photo_table, np.array(keys))
+            by_photo = {row["photo"]: PhotoRecord(row) for row in self._track(photo_table, photos)}
+            if not by_photo:
+                continue
+            for face in self._track(face_table, self.view.faces_of(photos, face_table)):
+                by_photo[face["photo"]].faces.append(face)
+            for record in by_photo.values():
+                self._records[record.row["key"]].append(record)
 
     def _stamp_new_labels(self) -> None:
-        """Retention counts labelling a face as seeing the person."""
+        """Set `labelled` on each stored face that got a new identity. Retention counts that as seeing the person."""
         now = datetime.now(UTC)
         for record in self._all():
             for face in record.faces:
@@ -134,21 +160,35 @@ class Draft:
     def _all(self) -> Iterator[PhotoRecord]:
         return (record for records in self._records.values() for record in records)
 
-    def _held(self, table: TableName, stored: pa.Table) -> list[Row]:
+    def _track(self, table: TableName, stored: pa.Table) -> list[Row]:
+        """Turn an Arrow table into editable rows, and keep a copy of each row for `edit` to compare with."""
         rows = rows_of(stored, self.view.snapshot.recipe.dimension) if len(stored) else []
-        self._stored.update((row["serial"], (table, dict(row))) for row in rows)
+        for row in rows:
+            self._stored[row["serial"]] = (table, dict(row))
         return rows
 
-    def _sorted(self, table: TableName, rows: list[Row]) -> tuple[list[int], list[Row]]:
-        """The serials of the rows that are as they were read, and the other rows."""
-        new = [row for row in rows if not self._is_stored(table, row)]
-        return [row["serial"] for row in rows if self._is_stored(table, row)], new
+    def _split_unchanged(self, table: TableName, rows: list[Row]) -> tuple[list[int], list[Row]]:
+        """The serials of the unchanged rows, and the rows that are new or changed."""
+        unchanged, changed = [], []
+        for row in rows:
+            if self._is_stored(table, row):
+                unchanged.append(row["serial"])
+            else:
+                changed.append(row)
+        return unchanged, changed
 
     def _is_stored(self, table: TableName, row: Row) -> bool:
+        """Whether the row was read from this table and has not changed since."""
         stored_in, stored = self._stored.get(row.get("serial", -1), (None, {}))
-        return stored_in == table and all(
-            row.get(name) is value or (name != "embedding" and row.get(name) == value) for name, value in stored.items()
-        )
+        if stored_in != table:
+            return False
+        for column, value in stored.items():
+            if row.get(column) is value:
+                continue
+            # An embedding is an array, and counts as unchanged only if it is the same object.
+            if column == "embedding" or row.get(column) != value:
+                return False
+        return True
 
 
 def _tables(rows: dict[TableName, list[Row]]) -> dict[TableName, pa.Table]:

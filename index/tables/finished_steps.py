@@ -1,4 +1,4 @@
-"""Notes of finished steps, so that a build or a migration that was killed does not repeat them."""
+"""Receipts for finished steps, so that a build or a migration that was killed does not repeat those steps."""
 
 import hashlib
 import json
@@ -15,7 +15,8 @@ from schemas.errors import MissingObjectError
 from schemas.log import Blob, Record
 
 ALL = "receipts/"
-BUILDS, MIGRATION = f"{ALL}build-", f"{ALL}migration-"
+BUILDS = f"{ALL}build-"
+MIGRATION = f"{ALL}migration-"
 
 Step = TypeVar("Step", bound=Record)
 
@@ -23,11 +24,13 @@ Step = TypeVar("Step", bound=Record)
 def once(
     objects: Objects, job: str, kind: type[Step], inputs: str, make: Callable[[], Step | None]
 ) -> tuple[Step | None, bool]:
-    """The step's result, and whether an earlier job had left it.
+    """Run `make`, unless a receipt holds its result. Returns the result, and whether it came from a receipt.
 
-    `inputs` starts with BUILDS or MIGRATION, and goes on to name all that the result depends on.
+    `inputs` starts with BUILDS or MIGRATION, and goes on to name everything that the result depends on.
     """
-    key = f"{inputs.partition('-')[0]}-{hashlib.sha256(inputs.encode()).hexdigest()[:32]}.json"
+    group = inputs.partition("-")[0]
+    digest = hashlib.sha256(inputs.encode()).hexdigest()[:32]
+    key = f"{group}-{digest}.json"
     with suppress(MissingObjectError, ValidationError):
         earlier = kind.model_validate_json(objects.get(key))
         # The other job's files may be swept at any moment, so this job takes copies under its own lease.
@@ -41,14 +44,17 @@ def once(
 
 
 def named_files(objects: Objects) -> set[str]:
+    """The names of all the files that receipts refer to."""
     names: set[str] = set()
     for key in _keys(objects, ALL):
         with suppress(MissingObjectError):
-            names.update(value["name"] for value in json.loads(objects.get(key)).values() if isinstance(value, dict))
+            receipt = json.loads(objects.get(key))
+            names.update(field["name"] for field in receipt.values() if isinstance(field, dict))
     return names
 
 
 def forget(objects: Objects, group: str) -> None:
+    """Delete the receipts of a group: BUILDS, MIGRATION or ALL."""
     for key in _keys(objects, group):
         objects.delete(key)
 
@@ -58,6 +64,7 @@ def _keys(objects: Objects, group: str) -> list[str]:
 
 
 def _adopted(objects: Objects, job: str, blob: Blob) -> Blob:
+    """Copy another job's file into this job's folder."""
     name = file_name(job, blob.name.partition(".")[2])
     objects.copy(blob.name, name)
     return blob.model_copy(update={"name": name})

@@ -23,7 +23,10 @@ Outcome = TypeVar("Outcome")
 
 
 class Job:
-    """Use as a context manager. `view` stays fixed until `refresh`; `head` follows the log."""
+    """A writer that commits optimistic transactions under a lease. Use it as a context manager.
+
+    `view` is the snapshot that the job reads, and stays fixed until `refresh`. `head` follows the log.
+    """
 
     def __init__(self, objects: Objects) -> None:
         self.objects = objects
@@ -33,13 +36,13 @@ class Job:
         self.view = View(objects, self.head)
         self._fingerprint = self.head.fingerprint
         self._foreign_files: list[TableFile] = []  # other jobs' edits since `view`, not yet read
-        self._foreign_keys: Ints = np.empty(0, np.int64)
-        self._killed: set[int] = set()  # by this job since `view`
+        self._foreign_keys: Ints = np.empty(0, np.int64)  # sorted; from those edits, once read
+        self._killed: set[int] = set()  # serials of the rows that this job has removed since `view`
         self._lease = HeldLease(objects, self.id, lambda: self.view.snapshot.version)
 
     def __enter__(self) -> Self:
         self._lease.take()
-        self.refresh()  # only what is live once the lease exists is sure to be spared
+        self.refresh()  # cleanup is sure to spare only the files that are live once the lease exists
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -49,10 +52,15 @@ class Job:
         """Move `view` to the newest snapshot. Segments written from the old view must not be committed after."""
         self.catch_up()
         self.view = View(self.objects, self.head)
-        self._foreign_files, self._foreign_keys, self._killed = [], np.empty(0, np.int64), set()
+        self._foreign_files = []
+        self._foreign_keys = np.empty(0, np.int64)
+        self._killed = set()
 
     def publish(self, prepare: Callable[[Snapshot], Change | None]) -> bool:
-        """Commit what `prepare` makes of the newest snapshot, asking again after each lost race."""
+        """Commit the change that `prepare` makes for the newest snapshot, calling it again after each lost race.
+
+        Returns False, with nothing committed, if `prepare` returns None.
+        """
         while True:
             self.catch_up()
             if self.head.fingerprint != self._fingerprint:
@@ -65,10 +73,16 @@ class Job:
                 return True
 
     def commit(self, segments: Sequence[Segment]) -> list[bool]:
-        """Commit the segments that rest on nothing that has changed since `view`; say which those were."""
-        self.publish(lambda head: _combined(compress(segments, self._still_hold(segments)), head.next_serial))
-        landed = self._still_hold(segments)
-        self._killed.update(serial for segment in compress(segments, landed) for serial in segment.killed)
+        """Commit the segments that conflict with no change since `view`. Returns whether each segment landed."""
+
+        def prepare(head: Snapshot) -> Change | None:
+            valid = compress(segments, self._conflict_free(segments))
+            return _combined(valid, head.next_serial)
+
+        self.publish(prepare)
+        landed = self._conflict_free(segments)
+        for segment in compress(segments, landed):
+            self._killed.update(segment.killed)
         return landed
 
     def apply(self, plan: Callable[[View], tuple[Edit, Outcome]]) -> Outcome:
@@ -81,19 +95,23 @@ class Job:
                 return outcome
 
     def derived(self, change: Change) -> Change:
-        """Complete a change that publishes copies of `view`'s rows.
+        """Add the tombstones that are needed by a change that publishes copies of `view`'s rows.
 
-        A purge that ran meanwhile has forgotten the dead rows that it found in no file, and these copies have them.
+        A purge since `view` has dropped the tombstones of the rows that no file held any more. The copies still hold
+        those rows, so the tombstones have to come back.
         """
-        then = self.view.snapshot
-        if self.head.purge == then.purge:
+        base = self.view.snapshot
+        if self.head.purge == base.purge:
             return change
-        added = (file for commit in self._log.since(then.version) for file in commit.change.added)
-        dead = {file for file in (*then.files, *added) if file.table == "dead"} - set(self.head.files)
-        erases = self.head.erased > then.purge.covers
-        return change.model_copy(update={"added": (*change.added, *dead), "erases": erases})
+        files = list(base.files)
+        for commit in self._log.since(base.version):
+            files += commit.change.added
+        dropped_tombstones = {file for file in files if file.table == "dead"} - set(self.head.files)
+        erases = self.head.erased > base.purge.covers
+        return change.model_copy(update={"added": (*change.added, *dropped_tombstones), "erases": erases})
 
     def catch_up(self) -> None:
+        """Move `head` to the end of the log, noting other jobs' edits for conflict checks. Raises if revoked."""
         for commit in self._log.since(self.head.version):
             if self.id in commit.change.revoked:
                 raise GalleryError("This job was silent for so long that its lease was revoked. Run it again.")
@@ -101,16 +119,21 @@ class Job:
                 self._foreign_files += [file for file in commit.change.added if file.table != "links"]
             self.head = self.head.after(commit.change, commit.format)
 
-    def _still_hold(self, segments: Sequence[Segment]) -> list[bool]:
-        holds, killed = [], set[int]()
+    def _conflict_free(self, segments: Sequence[Segment]) -> list[bool]:
+        """Whether each segment is free of conflicts, with other jobs' commits and with this job's earlier segments."""
+        verdicts = []
+        killed: set[int] = set()  # by the segments accepted so far
         for segment in segments:
-            # A job's own batches have different photos, but can meet in a face that stands for copies.
-            apart = self._killed.isdisjoint(segment.killed) and killed.isdisjoint(segment.killed)
-            holds.append(apart and not among(segment.keys, self._touched()).any())
-            killed.update(segment.killed if holds[-1] else ())
-        return holds
+            # A job's own batches have different photos, but two can both rewrite a face that stands for copies.
+            disjoint = self._killed.isdisjoint(segment.killed) and killed.isdisjoint(segment.killed)
+            accepted = disjoint and not among(segment.keys, self._touched()).any()
+            if accepted:
+                killed.update(segment.killed)
+            verdicts.append(accepted)
+        return verdicts
 
     def _touched(self) -> Ints:
+        """The sorted keys of the rows that other jobs have added or removed since `view`."""
         if self._foreign_files:
             parts = (rows for file in self._foreign_files for rows in read_file(self.objects, file, []))
             self._foreign_keys = distinct(self._foreign_keys, *(ints(rows, "key") for rows in parts))
@@ -119,15 +142,18 @@ class Job:
 
 
 def _combined(segments: Iterable[Segment], first_serial: int) -> Change | None:
+    """One change that publishes the segments, with serials from `first_serial` on. None if they have no files."""
     added: list[TableFile] = []
     counts: Counter[str] = Counter()
-    base, erases = first_serial, False
+    base = first_serial
+    erases = False
     for segment in segments:
-        # Dead rows name serials that were given out earlier, so they take no base.
-        added += [file if file.table == "dead" else file.model_copy(update={"base": base}) for file in segment.files]
+        for file in segment.files:
+            # Tombstones name serials that were given out earlier, so they take no base.
+            added.append(file if file.table == "dead" else file.model_copy(update={"base": base}))
         counts.update(segment.counts)
         base += segment.serials
         erases |= segment.erases
-    return (
-        Change(added=tuple(added), serials=base - first_serial, counts=dict(counts), erases=erases) if added else None
-    )
+    if not added:
+        return None
+    return Change(added=tuple(added), serials=base - first_serial, counts=dict(counts), erases=erases)

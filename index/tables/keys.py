@@ -15,7 +15,7 @@ BUCKET_SHIFT = 47
 
 
 def key_of(text: str) -> int:
-    """Keys can collide, so a look-up always compares the text too."""
+    """A 63-bit hash of the text. Keys can collide, so a look-up always compares the text too."""
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8]) >> 1
 
 
@@ -28,23 +28,24 @@ def content_hash(data: bytes) -> str:
 
 
 def face_id(photo: str, key: int, evidence: bytes) -> str:
-    """128 bits. The first half is the photo's key, so the order that finds a photo also finds a face."""
+    """A 128-bit id in hexadecimal. Its first half is the photo's key, so the order of keys also finds a face."""
     return f"{key:016x}{hashlib.sha256(photo.encode() + evidence).hexdigest()[:16]}"
 
 
 def photo_key(face: str) -> int:
-    """The key within a face id, or one that no photo has if this is no face id."""
+    """The photo's key within a face id. For a malformed id it is -1, which no photo has."""
     return int(face[:16], 16) if re.fullmatch("[0-7][0-9a-f]{31}", face) else -1
 
 
 def distinct(*parts: Ints) -> Ints:
-    """In order. `np.unique` hashes them first, which takes many times as long as sorting."""
+    """The sorted unique values of all the arrays. `np.unique` hashes first, which is many times slower than sorting."""
     ordered = np.sort(np.concatenate([np.empty(0, np.int64), *parts]))
-    return ordered.compress(np.diff(ordered, prepend=ordered[:1] - 1) != 0)
+    differs_from_previous = np.diff(ordered, prepend=ordered[:1] - 1) != 0
+    return ordered.compress(differs_from_previous)
 
 
 def among(values: Ints, ordered: Ints) -> Mask:
-    """Like `np.isin`, without sorting or scanning `ordered` on each call."""
+    """Which `values` are in the sorted array `ordered`. Unlike `np.isin`, this neither sorts nor scans `ordered`."""
     if not len(ordered):
         return np.zeros(values.shape, bool)
     found: Mask = ordered.take(np.searchsorted(ordered, values), mode="clip") == values

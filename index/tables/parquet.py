@@ -1,6 +1,7 @@
 """Writing and reading one table file."""
 
 import hashlib
+import math
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -20,11 +21,12 @@ from schemas.tables import SCHEMAS, table_of
 # A row group is the least that a look-up reads.
 _GROUP_ROWS: dict[TableName, int] = {"faces": 1024, "deleted_faces": 1024, "dead": 16384}
 _USUAL_GROUP_ROWS = 4096
-_READ_BYTES = 32 << 20  # of the file, at a time
-_CACHED_GROUPS = 16_384  # whose footers are kept, at a few kB each
+_READ_BYTES = 32 << 20  # of a file that are read at a time
+_CACHED_GROUPS = 16_384  # row groups whose footer metadata is cached, at a few kB each
 
 
 def write_file(objects: Objects, name: str, table: TableName, rows: pa.Table) -> TableFile:
+    """Store the rows as a Parquet file, sorted by key and without the columns that are all null."""
     rows = rows.take(np.argsort(ints(rows, "key"), kind="stable"))
     rows = rows.select([name for name in rows.column_names if rows[name].null_count < len(rows)])
     sink = pa.BufferOutputStream()
@@ -60,14 +62,17 @@ def read_file(
     stretch: range | None = None,
     keys: Ints | None = None,
 ) -> Iterator[pa.Table]:
-    """Yield `key`, the true `serial` and `columns`, a bounded part at a time.
+    """Yield `key`, `serial` (with the file's base added) and `columns`, a bounded number of rows at a time.
 
-    `spans` holds the first and last keys of ordered ranges. Only row groups that reach into one are read.
-    `stretch` instead picks rows by their position, and `keys`, which are ordered, the rows that have them.
-    A column that is all null is not stored.
+    Dead rows are included. A column that the file does not store reads as null. To read less than the whole file:
+
+    - `spans`: the first keys and the last keys of sorted ranges. Only row groups that overlap a range are read.
+    - `stretch`: the positions of the rows to read.
+    - `keys`: the sorted keys of the rows to read.
     """
-    spans = spans if keys is None else (keys, keys)
-    if spans and not _reaches(spans, file.buckets[0] << BUCKET_SHIFT, _last_key(file.buckets[1])):
+    if keys is not None:
+        spans = (keys, keys)
+    if spans and not _overlaps(spans, file.buckets[0] << BUCKET_SHIFT, _last_key(file.buckets[1])):
         return
     names = list(dict.fromkeys(["key", "serial", *columns]))
     schema = pa.schema(map(SCHEMAS[file.table].field, names))
@@ -78,19 +83,20 @@ def read_file(
                 source, metadata=footer and footer.metadata, pre_buffer=True, page_checksum_verification=True
             )
             groups = list(range(reader.num_row_groups))
-            step = max(1, _READ_BYTES * len(groups) // file.size)
+            groups_per_read = max(1, _READ_BYTES * len(groups) // file.size)
             if spans and footer:
-                groups = np.flatnonzero(_reaches(spans, footer.lowest, footer.highest)).tolist()
-            if keys is not None and len(names) > 3:  # most groups have none of the keys, which this finds out cheaply
-                groups = [g for g in groups if among(ints(reader.read_row_group(g, ["key"]), "key"), keys).any()]
+                groups = np.flatnonzero(_overlaps(spans, footer.lowest, footer.highest)).tolist()
+            # Most row groups have none of the keys. Before a wide read, the key column alone shows that cheaply.
+            if keys is not None and len(names) > 3:
+                groups = [group for group in groups if _has_any_key(reader, group, keys)]
             group_rows = reader.metadata.row_group(0).num_rows
             if stretch is not None:
-                groups = groups[stretch.start // group_rows : -(-stretch.stop // group_rows)]
-            for start in range(0, len(groups), step):
-                rows = reader.read_row_groups(groups[start : start + step], names, use_threads=False)
+                groups = groups[stretch.start // group_rows : math.ceil(stretch.stop / group_rows)]
+            for start in range(0, len(groups), groups_per_read):
+                rows = reader.read_row_groups(groups[start : start + groups_per_read], names, use_threads=False)
                 if stretch is not None:
-                    first = groups[start] * group_rows
-                    rows = rows[max(0, stretch.start - first) : stretch.stop - first]
+                    first_row = groups[start] * group_rows
+                    rows = rows[max(0, stretch.start - first_row) : stretch.stop - first_row]
                 if keys is not None:
                     rows = kept(rows, among(ints(rows, "key"), keys))
                 stored = dict(zip(rows.column_names, rows.columns, strict=True))
@@ -107,10 +113,12 @@ def kept(rows: pa.Table, mask: Mask) -> pa.Table:
 
 
 def live_rows(rows: pa.Table, dead: Ints) -> Mask:
+    """Which rows have no tombstone. `dead` holds the sorted serials of the tombstones."""
     return ~among(ints(rows, "serial"), dead)
 
 
 def nulls(rows: pa.Table, column: str) -> Mask:
+    """Which rows are null in this column."""
     if rows[column].null_count in (0, len(rows)):
         return np.full(len(rows), rows[column].null_count > 0)
     mask: Mask = rows[column].is_null().to_numpy()
@@ -118,7 +126,7 @@ def nulls(rows: pa.Table, column: str) -> Mask:
 
 
 def serials_in(objects: Objects, files: Iterable[TableFile]) -> Ints:
-    """In order."""
+    """The sorted serials of all rows in these files."""
     parts = (ints(rows, "serial") for file in files for rows in read_file(objects, file, []))
     return np.sort(np.concatenate([np.empty(0, np.int64), *parts]))
 
@@ -144,13 +152,17 @@ def list_column(matrix: np.ndarray) -> pa.Array:
 
 class _Footer(NamedTuple):
     metadata: pq.FileMetaData
-    lowest: Ints  # key of each row group
-    highest: Ints
+    lowest: Ints  # the first key of each row group
+    highest: Ints  # the last key of each row group
 
 
-@cached(LRUCache(_CACHED_GROUPS, lambda footer: len(footer.lowest)), lambda file, _: file.sha256, threading.Lock())
+@cached(
+    LRUCache(_CACHED_GROUPS, getsizeof=lambda footer: len(footer.lowest)),
+    key=lambda file, _: file.sha256,
+    lock=threading.Lock(),
+)
 def _footer(file: TableFile, source: pa.NativeFile) -> _Footer:
-    """Reading a large file's footer takes ten times as long as reading the row group that it leads to."""
+    """The file's footer. Cached, since a large file's takes ten times as long to read as the row group it leads to."""
     metadata = pq.read_metadata(source)
     stats = [metadata.row_group(group).column(0).statistics for group in range(metadata.num_row_groups)]
     return _Footer(metadata, np.array([each.min for each in stats]), np.array([each.max for each in stats]))
@@ -160,6 +172,14 @@ def _last_key(bucket: int) -> int:
     return ((bucket + 1) << BUCKET_SHIFT) - 1
 
 
-def _reaches(spans: tuple[Ints, Ints], low: int | Ints, high: int | Ints) -> Mask:
+def _has_any_key(reader: pq.ParquetFile, group: int, keys: Ints) -> bool:
+    stored_keys = ints(reader.read_row_group(group, ["key"]), "key")
+    return bool(among(stored_keys, keys).any())
+
+
+def _overlaps(spans: tuple[Ints, Ints], low: int | Ints, high: int | Ints) -> Mask:
+    """Whether any of the sorted spans overlaps each inclusive range of keys from `low` to `high`."""
     firsts, lasts = spans
-    return np.less(np.searchsorted(lasts, low), np.searchsorted(firsts, high, "right"))
+    ended_before = np.searchsorted(lasts, low)
+    started_by_end = np.searchsorted(firsts, high, "right")
+    return np.less(ended_before, started_by_end)

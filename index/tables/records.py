@@ -10,12 +10,14 @@ from index.tables.parquet import nulls, vectors_of
 
 Row = dict[str, Any]  # by column name; a missing column is null
 
-# Two detectors' boxes of one face share about 0.7 of their union, and neighbours in a crowd far less than this.
+# Intersection over union. Two detectors' boxes of one face reach about 0.7, and neighbours in a crowd far below 0.4.
 _SAME_PLACE = 0.4
 
 
 @dataclass(eq=False)
 class PhotoRecord:
+    """A photo's row and the rows of its faces, to be changed in place."""
+
     row: Row
     faces: list[Row] = field(default_factory=list)
 
@@ -32,10 +34,12 @@ class PhotoRecord:
         return self.row.get("label") or None
 
     def set_by_hand(self, face: Row) -> bool:
-        """Whether the face's identity is another than --labels gave it. Such a one outlasts every ingest."""
-        return face.get("identity") != (self.label if face.get("main") else None)
+        """Whether the face's identity differs from what --labels gave it. Such an identity outlasts every ingest."""
+        from_labels = self.label if face.get("main") else None
+        return face.get("identity") != from_labels
 
     def relabel(self, label: str) -> None:
+        """Set the photo's label, and its main face's identity unless that was set by hand."""
         for face in self.faces:
             if face.get("main") and not self.set_by_hand(face):
                 face["identity"] = label or None
@@ -49,7 +53,7 @@ class PhotoRecord:
 
 
 def rows_of(table: pa.Table, dimension: int) -> list[Row]:
-    """Embeddings stay NumPy arrays."""
+    """The table as one dictionary for each row. Embeddings stay NumPy arrays."""
     if "embedding" not in table.column_names:
         return list(table.to_pylist())
     vectors = iter(vectors_of(table, dimension))
@@ -58,7 +62,7 @@ def rows_of(table: pa.Table, dimension: int) -> list[Row]:
 
 
 def page_index(face: Row) -> int:
-    """From 0."""
+    """The face's page or frame, counted from 0. The `page` column counts from 1."""
     return int(face.get("page") or 1) - 1
 
 
@@ -68,16 +72,22 @@ def place_of(face: Row) -> tuple[int | None, list[int] | None]:
 
 
 def at_place(faces: Iterable[Row], other: Row) -> Row | None:
-    """The face that lies where `other` does, in the same picture."""
+    """The face whose box best overlaps that of `other` on the same page, if the overlap is large enough."""
     page, box = place_of(other)
     if not box:
         return None
-    shares = [(overlap(face["box"], box), face) for face in faces if face.get("box") and face.get("page") == page]
-    share, face = max(shares, key=lambda pair: pair[0], default=(0, None))
-    return face if share >= _SAME_PLACE else None
+    on_page = [face for face in faces if face.get("box") and face.get("page") == page]
+    if not on_page:
+        return None
+    best = max(on_page, key=lambda face: overlap(face["box"], box))
+    return best if overlap(best["box"], box) >= _SAME_PLACE else None
 
 
 def overlap(a: Sequence[int], b: Sequence[int]) -> float:
-    """The area that two boxes share, over that of their union."""
-    shared = max(0, min(a[2], b[2]) - max(a[0], b[0])) * max(0, min(a[3], b[3]) - max(a[1], b[1]))
-    return shared / max(1, (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - shared)
+    """The intersection over union of two boxes, each given as x1, y1, x2, y2."""
+    shared_width = max(0, min(a[2], b[2]) - max(a[0], b[0]))
+    shared_height = max(0, min(a[3], b[3]) - max(a[1], b[1]))
+    intersection = shared_width * shared_height
+    area_a = (a[2] - a[0]) * (a[3] - a[1])
+    area_b = (b[2] - b[0]) * (b[3] - b[1])
+    return intersection / max(1, area_a + area_b - intersection)

@@ -11,7 +11,10 @@ _MOST_FILES = 512  # more would add reads, each of a whole row group, and little
 
 
 def sample_faces(view: View, count: int, columns: Sequence[str]) -> Iterator[pa.Table]:
-    """About `count` searchable faces, or all of them. Files are in hash order, so their first rows will do."""
+    """About `count` searchable faces, or all if there are fewer.
+
+    Files are sorted by a hash, so the first rows of each file are a random sample.
+    """
     stretches = view.stretches()
     share = count / max(1, view.snapshot.faces)
     if share < 1 and len(stretches) > _MOST_FILES:
@@ -19,8 +22,8 @@ def sample_faces(view: View, count: int, columns: Sequence[str]) -> Iterator[pa.
         chosen = np.random.default_rng(0).permutation(len(stretches))[:wanted]
         share *= len(stretches) / len(chosen)
         stretches = [stretches[index] for index in sorted(chosen)]
-    heads = [
-        stretch._replace(positions=stretch.positions[: int(np.ceil(share * stretch.file.rows))])
-        for stretch in stretches
-    ]
+    heads = []
+    for stretch in stretches:
+        rows = int(np.ceil(share * stretch.file.rows))
+        heads.append(stretch._replace(positions=stretch.positions[:rows]))
     return view.searchable(heads, columns)

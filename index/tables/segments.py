@@ -1,6 +1,6 @@
 """Turning an edit of the tables into files that one commit can publish.
 
-Adding, replacing, relabelling and erasing are all one operation: some rows die and some are added.
+Adding, replacing, relabelling and erasing are all one operation: some rows get tombstones and some are added.
 """
 
 import uuid
@@ -21,14 +21,17 @@ from schemas.tables import DEAD, LINKS, SCHEMAS, Link
 
 Tables = Mapping[TableName, pa.Table]
 
+# The photo table and the face table of live photos, then of deleted photos.
 PAIRS: tuple[tuple[TableName, TableName], ...] = (("photos", "faces"), ("deleted_photos", "deleted_faces"))
 
 
 @dataclass(frozen=True)
 class Edit:
+    """The rows that one transaction adds and removes, by table."""
+
     added: Tables = field(default_factory=dict)  # their `serial` is ignored
-    removed: Tables = field(default_factory=dict)  # as a view gave them
-    contents: Ints = field(default_factory=lambda: np.empty(0, np.int64))  # keys under which it looked for markers
+    removed: Tables = field(default_factory=dict)  # with the keys and serials that a view gave
+    contents: Ints = field(default_factory=lambda: np.empty(0, np.int64))  # keys that were checked for markers
     erases: bool = False
 
 
@@ -37,10 +40,10 @@ class Segment:
     """An edit that is written and not yet committed. Its serials count from 0 until then."""
 
     files: tuple[TableFile, ...]
-    serials: int
-    counts: dict[str, int]
-    keys: Ints  # another job's change under one of these puts it out of date
-    killed: list[int]
+    serials: int  # how many serials its rows use
+    counts: dict[str, int]  # what it adds to the snapshot's counts
+    keys: Ints  # another job's change under any of these keys is a conflict
+    killed: list[int]  # the serials of the rows that it removes
     erases: bool
 
 
@@ -50,6 +53,8 @@ def file_name(job: str, kind: str) -> str:
 
 
 def write_segment(objects: Objects, job: str, edit: Edit) -> Segment:
+    """Write an edit's new rows, tombstones and links to files in the job's folder. Nothing is committed."""
+
     def write(table: TableName) -> TableFile:
         return write_file(objects, file_name(job, f"{table}.parquet"), table, tables[table])
 
@@ -58,9 +63,8 @@ def write_segment(objects: Objects, job: str, edit: Edit) -> Segment:
     for table, rows in edit.added.items():
         tables[table] = rows.set_column(1, "serial", pa.array(np.arange(serials, serials + len(rows))))
         serials += len(rows)
-    tables["dead"] = pa.concat_tables(
-        [DEAD.empty_table(), *(rows.select(DEAD.names) for rows in edit.removed.values())]
-    )
+    tombstones = [rows.select(DEAD.names) for rows in edit.removed.values()]
+    tables["dead"] = pa.concat_tables([DEAD.empty_table(), *tombstones])
     keys = distinct(edit.contents, *(ints(rows, "key") for rows in tables.values()))
     tables["links"] = pa.concat_tables([LINKS.empty_table(), *_links(tables)])
     counts = tally(edit.added)
@@ -68,7 +72,8 @@ def write_segment(objects: Objects, job: str, edit: Edit) -> Segment:
     with ThreadPoolExecutor(len(tables)) as threads:
         files = tuple(threads.map(write, [table for table, rows in tables.items() if len(rows)]))
     changed = {name: count for name, count in counts.items() if count}
-    return Segment(files, serials, changed, keys, ints(tables["dead"], "serial").tolist(), edit.erases)
+    killed = ints(tables["dead"], "serial").tolist()
+    return Segment(files, serials, changed, keys, killed, edit.erases)
 
 
 def tally(tables: Tables) -> Counter[str]:
@@ -90,19 +95,28 @@ def tally(tables: Tables) -> Counter[str]:
 
 
 def _links(tables: Tables) -> Iterator[pa.Table]:
-    def linked(rows: pa.Table, column: str, kinds: np.ndarray | Link) -> pa.Table:
-        kind = pa.array(np.broadcast_to(kinds, len(rows)), pa.int8())
-        rows = rows.select(["key", "serial", column]).append_column("kind", kind).drop_null()
-        return pa.table([keys_of(rows[column].to_pylist()), rows["serial"], rows["kind"], rows["key"]], schema=LINKS)
-
-    def pairs(links: pa.Table) -> Ints:
-        return ints(links, "key") ^ ints(links, "photo_key")
-
-    for pair in PAIRS:
-        photos, faces = (tables.get(table, SCHEMAS[table].empty_table()) for table in pair)
-        findable = nulls(faces, "rejected") & (pair[1] == "faces")
-        by_identity = linked(faces, "identity", np.where(findable, Link.IDENTITY, Link.NAME))
-        by_label = linked(photos, "label", Link.NAME)
-        yield linked(photos, "content", Link.CONTENT)
+    """The links that lead to these photos from their content hashes, their faces' identities and their labels."""
+    for photo_table, face_table in PAIRS:
+        photos = tables.get(photo_table, SCHEMAS[photo_table].empty_table())
+        faces = tables.get(face_table, SCHEMAS[face_table].empty_table())
+        findable = nulls(faces, "rejected") & (face_table == "faces")
+        by_identity = _links_from(faces, "identity", np.where(findable, Link.IDENTITY, Link.NAME))
+        by_label = _links_from(photos, "label", Link.NAME)
+        # A label needs no link if a face's identity already leads from the same name to the same photo.
+        redundant = among(_link_hashes(by_label), distinct(_link_hashes(by_identity)))
+        yield _links_from(photos, "content", Link.CONTENT)
         yield by_identity
-        yield kept(by_label, ~among(pairs(by_label), distinct(pairs(by_identity))))
+        yield kept(by_label, ~redundant)
+
+
+def _links_from(rows: pa.Table, column: str, kinds: np.ndarray | Link) -> pa.Table:
+    """A link for each row in which `column` is not null, from that value to the row's photo."""
+    kind = pa.array(np.broadcast_to(kinds, len(rows)), pa.int8())
+    rows = rows.select(["key", "serial", column]).append_column("kind", kind).drop_null()
+    link_keys = keys_of(rows[column].to_pylist())
+    return pa.table([link_keys, rows["serial"], rows["kind"], rows["key"]], schema=LINKS)
+
+
+def _link_hashes(links: pa.Table) -> Ints:
+    """One number for each link, which is equal for links from the same name to the same photo."""
+    return ints(links, "key") ^ ints(links, "photo_key")

@@ -1,6 +1,5 @@
 """Reading the live rows of one snapshot."""
 
-import itertools
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -22,13 +21,13 @@ from schemas.log import Snapshot, TableFile, TableName
 from schemas.tables import FACES, SCHEMAS
 
 _PARALLEL_READS = 16
-_SMALL_FILE = 4 << 20
+_SMALL_FILE = 4 << 20  # bytes
 _NO_ROWS = {table: schema.empty_table() for table, schema in SCHEMAS.items()}
 _NEAREST_FILES = 3  # that are searched first for a photo's faces
 
 
 class Stretch(NamedTuple):
-    """Some consecutive rows of a file, less those whose serial is below `since`."""
+    """Consecutive rows of a file, without the rows whose serial is below `since`."""
 
     file: TableFile
     positions: range
@@ -36,8 +35,13 @@ class Stretch(NamedTuple):
 
 
 class View:
+    """Reads the tables of one snapshot by scan or by key, and leaves out the rows that have tombstones."""
+
     def __init__(self, objects: Objects, snapshot: Snapshot, dead: Ints | None = None) -> None:
-        """`dead` saves reading the dead rows, for a caller that knows all those that can concern its reads."""
+        """A caller that knows every tombstone that can affect its reads passes their sorted serials as `dead`.
+
+        That saves reading the `dead` table.
+        """
         self.objects = objects
         self.snapshot = snapshot
         self._dead = dead
@@ -99,32 +103,36 @@ class View:
         return self._live(self._rows(table, keys, SCHEMAS[table].names if columns is None else columns))
 
     def faces_of(self, photos: pa.Table, table: TableName) -> pa.Table:
-        """The live rows of a table of faces that belong to these photo rows.
+        """The live rows of the face table `table` that belong to these photo rows.
 
-        Any file of faces can hold any key, but each holds a narrow range of serials, and a photo's faces have serials
-        near its own. So files are read nearest first, until the photos have as many faces as they say.
+        Any file of faces can hold any key, but each file holds a narrow range of serials, and a photo's faces have
+        serials near the photo's. So files are read nearest first, until each photo has the number of faces in its row.
         """
         photos = kept(photos, ints(photos, "faces") > 0)
-        keys, owners = np.unique(ints(photos, "key"), return_inverse=True)
-        missing = np.bincount(owners, ints(photos, "faces"))
+        keys, key_index = np.unique(ints(photos, "key"), return_inverse=True)
+        missing = np.bincount(key_index, weights=ints(photos, "faces"))  # faces still to find, for each key
         near = distinct(ints(photos, "serial"), photos["faces_at"].drop_null().to_numpy())
         files = _nearest_first(self.snapshot.table(table), near)
-        found, dead, count = [_NO_ROWS[table]], self._dead_under(keys), _NEAREST_FILES
+        dead = self._dead_under(keys)
+        found = [_NO_ROWS[table]]
+        count = _NEAREST_FILES
         while files and missing.any():
             rows = self._rows(table, keys[missing > 0], FACES.names, files[:count])
-            found.append(kept(rows, live_rows(rows, dead)))
-            missing -= np.bincount(np.searchsorted(keys, ints(found[-1], "key")), minlength=len(keys))
-            files, count = files[count:], 2 * count
+            faces = kept(rows, live_rows(rows, dead))
+            found.append(faces)
+            missing -= np.bincount(np.searchsorted(keys, ints(faces, "key")), minlength=len(keys))
+            files = files[count:]
+            count *= 2
         return pa.concat_tables(found)
 
     def at(self, table: TableName, keys: Ints, serials: Ints, columns: Sequence[str]) -> pa.Table:
-        """Those of the rows with these keys and serials that are live."""
+        """The live rows that have one of these keys and one of these serials."""
         serials = np.sort(serials)
         rows = self._rows(table, keys, columns, holding(self.snapshot.table(table), serials))
         return self._live(kept(rows, among(ints(rows, "serial"), serials)))
 
     def link_counts(self, texts: Iterable[str]) -> Ints:
-        """For each of these names, at least the number of its faces."""
+        """The number of links from each name, which is an upper bound on the number of its faces."""
         keys = keys_of(texts)
         linked = np.sort(ints(self._rows("links", keys, []), "key"))
         return np.searchsorted(linked, keys, "right") - np.searchsorted(linked, keys)
@@ -141,49 +149,68 @@ class View:
         return kept(rows, np.array([name in wanted for name in rows["identity"].to_pylist()], bool))
 
     def _read(self, stretches: Iterable[Stretch], columns: Sequence[str]) -> Iterator[tuple[Stretch, pa.Table]]:
-        """In order. Small files in a bucket are fetched several at a time, since waiting is most of their cost."""
+        """Read the stretches in order, dead rows included.
+
+        Small files in a bucket are fetched several at a time, since latency is most of their cost.
+        """
 
         def parts(stretch: Stretch) -> Iterator[tuple[Stretch, pa.Table]]:
-            return (
-                (stretch, rows) for rows in read_file(self.objects, stretch.file, columns, stretch=stretch.positions)
-            )
+            for rows in read_file(self.objects, stretch.file, columns, stretch=stretch.positions):
+                yield stretch, rows
 
-        for some in in_parts(stretches, _PARALLEL_READS):
-            if self.objects.local_path("") or max(stretch.file.size for stretch in some) > _SMALL_FILE:
-                yield from itertools.chain.from_iterable(map(parts, some))
+        for batch in in_parts(stretches, _PARALLEL_READS):
+            if self.objects.local_path("") or any(stretch.file.size > _SMALL_FILE for stretch in batch):
+                for stretch in batch:
+                    yield from parts(stretch)
             else:
-                with ThreadPoolExecutor(len(some)) as pool:
-                    yield from itertools.chain.from_iterable(pool.map(list, map(parts, some)))
+                with ThreadPoolExecutor(len(batch)) as pool:
+                    for fetched in pool.map(lambda stretch: list(parts(stretch)), batch):
+                        yield from fetched
 
     def _live(self, rows: pa.Table) -> pa.Table:
         return kept(rows, live_rows(rows, self._dead_under(ints(rows, "key"))))
 
     def _dead_under(self, keys: Ints) -> Ints:
+        """The sorted serials of the tombstones with these keys."""
         return np.sort(ints(self._rows("dead", keys, []), "serial"))
 
     def _rows(
         self, table: TableName, keys: Ints, columns: Sequence[str], files: list[TableFile] | None = None
     ) -> pa.Table:
+        """The rows with these keys, dead rows included, from `files` or else from all the table's files."""
         keys = distinct(keys)
-        files = [] if not len(keys) else self.snapshot.table(table) if files is None else files
+        if not len(keys):
+            files = []
+        elif files is None:
+            files = self.snapshot.table(table)
 
         def matches(file: TableFile) -> list[pa.Table]:
             return list(read_file(self.objects, file, columns, keys=keys))
 
         with ThreadPoolExecutor(2 if self.objects.local_path("") else _PARALLEL_READS) as pool:
             found = [rows for parts in pool.map(matches, files) for rows in parts]
-        none = _NO_ROWS[table].select(list(dict.fromkeys(["key", "serial", *columns])))
-        return pa.concat_tables([rows for rows in found if len(rows)] or [none])
+        names = list(dict.fromkeys(["key", "serial", *columns]))
+        empty = _NO_ROWS[table].select(names)
+        return pa.concat_tables([rows for rows in found if len(rows)] or [empty])
 
 
 def holding(files: Iterable[TableFile], serials: Ints) -> list[TableFile]:
-    """The files whose range of serials takes in any of these ordered ones."""
-    return [file for file in files if np.ptp(np.searchsorted(serials, [file.serials.start, file.serials.stop]))]
+    """The files whose range of serials includes any of the sorted `serials`."""
+    found = []
+    for file in files:
+        first, stop = np.searchsorted(serials, [file.serials.start, file.serials.stop])
+        if first < stop:
+            found.append(file)
+    return found
 
 
 def _nearest_first(files: list[TableFile], serials: Ints) -> list[TableFile]:
-    """By the distance from each file's range of serials to the nearest of these ordered ones."""
-    starts, stops = np.reshape([(file.serials.start, file.serials.stop) for file in files], (-1, 2)).T
-    fenced, at = np.concatenate([[-np.inf], serials, [np.inf]]), np.searchsorted(serials, starts)
-    distances = np.maximum(0, np.minimum(starts - fenced[at], fenced[at + 1] - stops))
+    """Sort the files by the distance from their range of serials to the nearest of the sorted `serials`."""
+    ranges = [(file.serials.start, file.serials.stop) for file in files]
+    starts, stops = np.reshape(ranges, (-1, 2)).T
+    padded = np.concatenate([[-np.inf], serials, [np.inf]])  # so that every file has a serial on both sides
+    position = np.searchsorted(serials, starts)
+    gap_below = starts - padded[position]
+    gap_above = padded[position + 1] - stops  # negative if that serial is within the file's range
+    distances = np.maximum(0, np.minimum(gap_below, gap_above))
     return [files[number] for number in np.argsort(distances, kind="stable")]
