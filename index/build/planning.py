@@ -27,8 +27,10 @@ class Filling:
 
 @dataclass(frozen=True)
 class BuildPlan:
+    """The shards that a build keeps, and the new shards that it fills."""
+
     lists: int  # 0 for exact search
-    training: Training | None  # the one to keep; None if there are lists to train
+    training: Training | None  # the training to keep; None if there are lists to train
     kept: list[Shard]
     fillings: list[Filling]
 
@@ -43,11 +45,15 @@ def starts_afresh(view: View) -> bool:
 
 
 def fresh_plan(view: View, shard_size: int) -> BuildPlan:
+    """A plan that keeps nothing, and builds every shard from the tables."""
     return BuildPlan(lists_for(view.snapshot.faces, shard_size), None, [], _split(view.stretches(), shard_size))
 
 
 def incremental_plan(view: View, training: Training, shard_size: int, live: list[int], most_dead: float) -> BuildPlan:
-    """`live` counts each present shard's live faces."""
+    """A plan that indexes the tail, merges small shards into it, and rewrites the shards with too many dead faces.
+
+    `live` counts each present shard's live faces.
+    """
     release = view.snapshot.release
     fillings = _split(view.stretches(release.covers), shard_size)
     kept = []
@@ -66,12 +72,13 @@ def _split(stretches: list[Stretch], shard_size: int) -> list[Filling]:
     """Equal shares of the rows, each at most `shard_size`."""
     total = sum(len(stretch.positions) for stretch in stretches)
     shares: list[list[Stretch]] = [[] for _ in range(math.ceil(total / shard_size))]
-    done = 0
+    done = 0  # rows that have been shared out
     for stretch in stretches:
         rest = stretch.positions
         while rest:
             size = math.ceil(total / len(shares))
-            part, rest = rest[: size - done % size], rest[size - done % size :]
+            room = size - done % size
+            part, rest = rest[:room], rest[room:]
             shares[done // size].append(stretch._replace(positions=part))
             done += len(part)
     return [Filling(tuple(share)) for share in shares]

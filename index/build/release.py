@@ -9,24 +9,23 @@ from pathlib import Path
 
 import numpy as np
 
-from index.parallel import MapFunction
-from index.build.planning import MOST_DEAD, Filling, BuildPlan, fresh_plan, incremental_plan, starts_afresh
-from index.search.sizing import shard_size_for
-from index.search.quantizer import LEAST_SAMPLE, SAMPLE_A_LIST, Quantizer, train
-from index.search.shard import OpenShard, batches_in, live_counts, verify
+from index.build.planning import MOST_DEAD, BuildPlan, Filling, fresh_plan, incremental_plan, starts_afresh
 from index.build.shard_writing import write_shard
 from index.build.tuning import tune
-from index.tables import finished_steps
-from index.objects.blobs import scratch_for, store_blob, verified_blob
 from index.files import file_errors
+from index.objects.blobs import scratch_for, store_blob, verified_blob
+from index.parallel import MapFunction
+from index.search.quantizer import LEAST_SAMPLE, SAMPLE_A_LIST, Quantizer, train
+from index.search.shard import OpenShard, batches_in, live_counts, verify
+from index.search.sizing import shard_size_for
+from index.tables import finished_steps
 from index.tables.job import Job
 from index.tables.parquet import vectors_of
 from index.tables.sampling import sample_faces
 from index.tables.segments import file_name
 from index.tables.view import View
 from schemas.errors import DamagedIndexError
-from schemas.log import Change, Release, Shard, Training
-from schemas.settings import Settings
+from schemas.log import Change, Release, Shard, Snapshot, Training
 from schemas.summaries import ReindexSummary
 
 _RETUNE_GROWTH = 1.25
@@ -39,8 +38,8 @@ def build_release(
 ) -> ReindexSummary:
     """Index the job's view. Faces that die meanwhile stay dead, since the release holds their serials.
 
-    Should another build publish first, a `full` one still replaces it. Any other starts again from the winner's
-    release, since the shards that it kept may be the very ones that the winner has repaired or purged.
+    If another build publishes first, a `full` build still replaces that release. Any other build starts again from
+    the winner's release, since the winner may have repaired or purged the very shards that the loser kept.
     """
     while True:
         try:
@@ -57,10 +56,17 @@ def build_release(
 
 
 def _published(job: Job, release: Release, full: bool) -> bool:
+    """Commit the release, unless it changes nothing. False if it lost to another build and must be made again."""
     base = job.view.snapshot.release
     if release.shards == base.shards:
         return True
-    if not job.publish(lambda head: job.derived(Change(release=release)) if full or head.release == base else None):
+
+    def replace_release(head: Snapshot) -> Change | None:
+        if full or head.release == base:
+            return job.derived(Change(release=release))
+        return None
+
+    if not job.publish(replace_release):
         return False
     finished_steps.forget(job.objects, finished_steps.BUILDS)
     return True
@@ -69,6 +75,7 @@ def _published(job: Job, release: Release, full: bool) -> bool:
 def make_release(
     view: View, job: str, run: MapFunction, full: bool, shard_size: int | None, most_dead: float = MOST_DEAD
 ) -> tuple[Release, ReindexSummary]:
+    """Plan, train, fill and tune a release for this view. Writes its files, but commits nothing."""
     started = time.monotonic()
     old = view.snapshot.release
     shard_size = shard_size or (None if full else old.shard_size)
@@ -103,6 +110,7 @@ def make_release(
 
 
 def _plan(steps: "_Steps", run: MapFunction, full: bool, shard_size: int | None, most_dead: float) -> BuildPlan:
+    """Choose between building afresh, extending the present release, and keeping an exact release as it is."""
     view, old = steps.view, steps.view.snapshot.release
     size = shard_size or shard_size_for(view.snapshot.faces)
     if full or any(shard.faces > size for shard in old.shards):
@@ -124,6 +132,8 @@ class _Steps:
     job: str
 
     def train(self, lists: int) -> Training | None:
+        """Train a quantizer with this many lists, or reuse the training that an unfinished build has left."""
+
         def sample(count: int) -> Iterator[np.ndarray]:
             return (vectors_of(rows, self._dimension) for rows in sample_faces(self.view, count, ["embedding"]))
 
@@ -140,6 +150,7 @@ class _Steps:
         return finished_steps.once(self.view.objects, self.job, Training, finished_steps.BUILDS + inputs, make)[0]
 
     def fill(self, task: tuple[Filling, Training | None]) -> tuple[Shard | None, bool]:
+        """Write one shard, which is None if it has no faces. Also says whether an unfinished build's was reused."""
         filling, training = task
         objects = self.view.objects
 
@@ -152,12 +163,11 @@ class _Steps:
                 return write_shard(objects, self.job, carried, new, quantizer, scratch)
 
         self.view.require_lease(self.job)
-        return finished_steps.once(
-            objects, self.job, Shard, f"{finished_steps.BUILDS}{filling} under {training and training.file.sha256}", make
-        )
+        inputs = f"{filling} under {training and training.file.sha256}"
+        return finished_steps.once(objects, self.job, Shard, finished_steps.BUILDS + inputs, make)
 
     def _open(self, shard: Shard) -> OpenShard:
-        """Verified, since a copy of damaged rows would get a digest of its own and pass every later check."""
+        """Verify a shard and open it. A copy of damaged rows would get a new digest and pass every later check."""
         verify(self.view.objects, shard.blobs)
         return OpenShard(self.view.objects, shard, self._dimension)
 

@@ -9,11 +9,11 @@ import faiss
 import numpy as np
 import pyarrow as pa
 
+from index.objects.blobs import store_blob
+from index.objects.interface import Objects
 from index.search.gpu import unpack_codes
 from index.search.quantizer import Quantizer, imbalance
 from index.search.shard import Batch, OpenShard, half_codec, record_type
-from index.objects.blobs import store_blob
-from index.objects.interface import Objects
 from index.tables.parquet import ints
 from index.tables.segments import file_name
 from schemas.arrays import Floats, Mask
@@ -31,7 +31,10 @@ def write_shard(
     quantizer: Quantizer | None,
     scratch: Path,
 ) -> Shard | None:
-    """`carried` rows, of shards under the same quantizer, keep their codes. None if there are no faces."""
+    """Write and store a shard of the `carried` rows and the new `batches`. None if there are no faces.
+
+    `carried` has shards under the same quantizer, each with a mask of the rows to take. Those rows keep their codes.
+    """
     codes = quantizer.empty_codes() if quantizer else None
     count = 0
 
@@ -74,6 +77,7 @@ def _records(faces: pa.Table, vectors: Floats) -> np.ndarray:
 
 
 def _encode(codes: Any, quantizer: Quantizer, vectors: Floats, first_row: int) -> None:
+    """Add the vectors' codes to their lists, with ids that count from `first_row`."""
     projected = quantizer.project(vectors)
     lists = quantizer.assign(projected)
     again, further = quantizer.further_lists(projected, lists)
@@ -85,7 +89,10 @@ def _encode(codes: Any, quantizer: Quantizer, vectors: Floats, first_row: int) -
 
 
 def _carry_codes(codes: Any, shard: OpenShard, wanted: Mask, first_row: int) -> None:
-    """Finding a face's list is most of a build's time, and these faces have theirs."""
+    """Copy the wanted rows' codes into the same lists of `codes`, with ids that count from `first_row`.
+
+    This saves finding those faces' lists again, which is most of a build's time.
+    """
     old = faiss.ArrayInvertedLists(codes.nlist, codes.code_size)
     unpack_codes(shard.codes, old)
     renumbered = first_row + np.cumsum(wanted) - 1
@@ -93,13 +100,14 @@ def _carry_codes(codes: Any, shard: OpenShard, wanted: Mask, first_row: int) -> 
         if size := old.list_size(number):
             rows = faiss.rev_swig_ptr(old.get_ids(number), size)
             encoded = faiss.rev_swig_ptr(old.get_codes(number), size * codes.code_size).reshape(size, -1)
-            rows, encoded = renumbered[rows[wanted[rows]]], encoded[wanted[rows]]
+            is_wanted = wanted[rows]
+            rows, encoded = renumbered[rows[is_wanted]], encoded[is_wanted]
             codes.invlists.add_entries(number, len(rows), faiss.swig_ptr(rows), faiss.swig_ptr(encoded))
             codes.ntotal += len(rows)
 
 
 def _write_codes(codes: Any, path: Path) -> float:
-    """Returns the lists' imbalance."""
+    """Write the codes in the fast-scan layout, and return the lists' imbalance."""
     fast_scan = faiss.IndexIVFPQFastScan(codes)
     fast_scan.quantizer.reset()  # the centroids are stored once, in the training
     path.write_bytes(faiss.serialize_index(fast_scan).data)  # FAISS's own writer would hide a full disk's error

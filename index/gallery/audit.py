@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 
 class AuditLog:
-    """Safe to use from several threads."""
+    """Buffers audit records until `flush` writes them. It is safe to use from several threads."""
 
     def __init__(self, objects: Objects) -> None:
         self._objects = objects
@@ -46,7 +46,7 @@ class AuditLog:
             self._rows.append({**row, "faces": list(faces)})
 
     def flush(self) -> None:
-        """Rows that cannot be written are kept for the next try."""
+        """Write the buffered rows as one file. Rows that cannot be written are kept for the next try."""
         with self._writing:
             if rows := self._rows[:]:
                 _write(self._objects, f"{PREFIX}{rows[-1]['time']:%Y-%m-%d}", pa.Table.from_pylist(rows, AUDIT))
@@ -55,7 +55,7 @@ class AuditLog:
 
 
 def audit_command(objects: Objects, command: str, faces: Iterable[str]) -> None:
-    """Record it under the user's name. A gallery that the user may only read still answers."""
+    """Record a command under the user's name. A failed write only warns, so a read-only gallery still answers."""
     try:
         user = getpass.getuser()
     except (KeyError, OSError):  # a container's user may have no name
@@ -69,10 +69,12 @@ def audit_command(objects: Objects, command: str, faces: Iterable[str]) -> None:
 
 
 def matched(results: Iterable[FaceResult]) -> list[str]:
+    """The ids of the faces that matched, each once."""
     return list({hit.face_id: None for result in results for hit in result.hits if hit.match})
 
 
 def matched_since(objects: Objects, cutoff: datetime) -> Iterator[list[str]]:
+    """The face ids that the audit log has recorded since `cutoff`, a file at a time."""
     for entry in list(objects.entries(PREFIX)):
         if entry.key >= f"{PREFIX}{cutoff:%Y-%m-%d}" and entry.key.endswith(".parquet"):
             rows = _read(objects, entry.key)
@@ -88,7 +90,9 @@ def merge_audit(objects: Objects) -> int:
             days[entry.key.rpartition("/")[0]].append(entry.key)
     merged = 0
     for day, keys in days.items():
-        for part in in_parts(keys, _MERGED_AT_ONCE) if len(keys) > 1 else ():
+        if len(keys) == 1:
+            continue
+        for part in in_parts(keys, _MERGED_AT_ONCE):
             with suppress(MissingObjectError):  # another cleanup has merged them
                 rows = pa.concat_tables(_read(objects, key) for key in part).sort_by("time")
                 # A merge that was killed leaves its rows in two files.

@@ -29,8 +29,10 @@ _EVENTS_TOGETHER = timedelta(hours=1)
 
 
 class Removal(NamedTuple):
+    """What became of the photos that a source lacks."""
+
     deleted: int = 0
-    moved: int = 0  # of those, photos whose bytes the source has under another name
+    moved: int = 0  # of the deleted photos, those whose bytes the source has under another name
     withheld: str | None = None  # why some were kept
 
 
@@ -43,15 +45,20 @@ def remove_missing(job: Job, source: Source, missing: Missing, by_events: bool, 
         return sum(deleted for deleted, _ in counts), sum(moved for _, moved in counts)
 
     def doubt(count: int) -> str | None:
+        """Why removing this many photos looks like a mistake, or None if it does not."""
         if allowed or not count:
             return None
         if source.is_empty():
             return "the listing is empty"
         if by_events:
             return _doubt_about_events(job.view, source, count)
-        return f"that is over a fifth of the {missing.known:,} known" if _is_suspect(count, missing.known) else None
+        if _is_suspect(count, missing.known):
+            return f"that is over a fifth of the {missing.known:,} known"
+        return None
 
-    moved = remove(only_moved=True)[1] if doubt(missing.size) else 0  # moves lose nothing, however many they are
+    moved = 0
+    if doubt(missing.size):
+        _, moved = remove(only_moved=True)  # moves lose nothing, however many there are
     reasons = []
     if reason := doubt(missing.size - moved):
         reasons.append(f"The source lacks {missing.size - moved:,} photo(s), and {reason}.")
@@ -66,13 +73,16 @@ def _is_suspect(missing: int, known: int) -> bool:
 
 
 def _doubt_about_events(view: View, source: Source, count: int) -> str | None:
-    """Events tell of one large deletion in many small batches, so those of the last hour count together."""
+    """Why deleting `count` more photos looks like a mistake, or None if it does not.
+
+    Events report one large deletion in many small batches, so the deletions of the last hour count together.
+    """
     since = np.datetime64((datetime.now(UTC) - _EVENTS_TOGETHER).replace(tzinfo=None))
     recent = 0
     for rows in view.scan("deleted_photos", ["photo", "deleted"]):
         recent += int((_under(source, rows) & (rows["deleted"].to_numpy() >= since)).sum())
     known, parts = recent, view.scan("photos", ["photo"])
-    while _is_suspect(count + recent, known):  # counted only until there are enough
+    while _is_suspect(count + recent, known):  # photos are counted only until the deletion is no longer suspect
         if (rows := next(parts, None)) is None:
             return f"with the {recent:,} of the last hour that is over a fifth of the {known:,} known"
         known += int(_under(source, rows).sum())
@@ -85,6 +95,7 @@ def _under(source: Source, rows: pa.Table) -> Mask:
 
 
 def set_aside(draft: Draft, record: PhotoRecord) -> None:
+    """Delete a photo's record. If the photo has faces, a recoverable copy of the record is kept."""
     draft.drop(record)
     if record.faces:
         faces = [{**face, "copy_of": None, "copies": None} for face in record.faces]
@@ -104,15 +115,18 @@ def expire_deleted(job: Job, recovery: timedelta) -> int:
 
     job.refresh()
     latest = np.datetime64(cutoff.replace(tzinfo=None))
-    due = (
-        ints(rows, "key")[rows["deleted"].to_numpy() <= latest] for rows in job.view.scan("deleted_photos", ["deleted"])
-    )
-    keys = [key for part in due for key in part.tolist()]
+    keys: list[int] = []
+    for rows in job.view.scan("deleted_photos", ["deleted"]):
+        is_due = rows["deleted"].to_numpy() <= latest
+        keys += ints(rows, "key")[is_due].tolist()
     return sum(job.apply(partial(expiry, part)) for part in in_parts(keys, _AT_ONCE))
 
 
 def _removal(source: Source, photos: list[str], only_moved: bool, view: View) -> tuple[Edit, tuple[int, int]]:
-    """Of those that the source, asked again, says it has not got. Counts the removed, and the moved among them."""
+    """Ask the source again, and set aside the photos that it still lacks. Counts them, and the moved among them.
+
+    A photo has moved if the source still has a twin: another photo with the same bytes.
+    """
     draft = Draft(view)
     gone = set(source.absent(photos))
     records = [each for each in draft.records(keys_of(gone)) if each.photo in gone and not each.deleted]

@@ -23,10 +23,13 @@ from schemas.tables import WITHHELD
 
 @dataclass(frozen=True)
 class Target:
+    """What to erase: identities by name, photos by path and faces by id."""
+
     identities: Sequence[str] = ()
     photos: Sequence[str] = ()
     faces: Sequence[str] = ()
-    # Copies of the faces go too. Where one belongs to another identity, that needs to be confirmed or expendable.
+    # Copies of the faces are erased too. If a copy belongs to another identity, the erasure must be `confirmed`, or
+    # that identity must be `expendable`.
     confirmed: bool = False
     expendable: Collection[str] = ()
     unseen_since: datetime | None = None  # spares the identities that were enrolled or labelled after this
@@ -34,19 +37,23 @@ class Target:
 
 @dataclass
 class Erased:
+    """The faces that an erasure removed, and the photo records that it touched."""
+
     faces: list[Row] = field(default_factory=list)
     records: list[PhotoRecord] = field(default_factory=list)
     still_listed: set[str] = field(default_factory=set)  # photos that other faces keep in the gallery
 
     def vectors(self, dimension: int) -> Floats:
+        """The vectors of the erased faces, leaving out the faces that have none."""
         found = [face["embedding"] for face in self.faces if face["embedding"] is not None]
         return np.array(found, np.float32).reshape(-1, dimension)
 
 
 def erase(job: Job, target: Target) -> Erased:
-    """Also erases the same faces in copies of their photos, and among the deleted photos."""
+    """Erase the target, and the same faces in copies of their photos and among the deleted photos."""
     whole = Erased()
-    # An ingest may commit a copy between a look and its commit. After that commit, markers bar any more.
+    # An ingest may commit a copy between this job's read and its commit, so repeat until nothing is found. After that
+    # commit, markers bar any more copies.
     while (step := job.apply(lambda view: _plan(view, target, whole))).records:
         whole.faces += step.faces
         whole.records += step.records
@@ -55,6 +62,7 @@ def erase(job: Job, target: Target) -> Erased:
 
 
 def _plan(view: View, target: Target, before: Erased) -> tuple[Edit, Erased]:
+    """One round of an erasure: its edit, and what it erases. `before` is what the earlier rounds erased."""
     draft = Draft(view)
     if since := target.unseen_since:
         faces = view.of_identities(target.identities, ["enrolled", "labelled"]).to_pylist()
@@ -72,6 +80,7 @@ def _plan(view: View, target: Target, before: Erased) -> tuple[Edit, Erased]:
 
     doomed: dict[PhotoRecord, dict[str, Row]] = defaultdict(dict, {record: {} for record in photos})
     contents = {record.row["content"] for record in (*before.records, *photos)} - {None}
+    # Follow the faces to their copies and to photos with the same bytes, until that finds no new face.
     while True:
         found += draft.with_copies(face for _, face in found)
         markers.mark(draft, found, photos)
@@ -84,7 +93,8 @@ def _plan(view: View, target: Target, before: Erased) -> tuple[Edit, Erased]:
         if not found:
             break
 
-    erased = Erased([dict(face) for faces in doomed.values() for face in faces.values()], list({*doomed, *named}))
+    doomed_faces = [dict(face) for faces in doomed.values() for face in faces.values()]
+    erased = Erased(doomed_faces, list({*doomed, *named}))
     if asked_for and not (target.confirmed or before.records):
         others = [face for face in erased.faces if face["identity"] and face["identity"] not in asked_for]
         _refuse_for([face for face in others if face["identity"] not in target.expendable])
@@ -102,9 +112,11 @@ def _plan(view: View, target: Target, before: Erased) -> tuple[Edit, Erased]:
 
 
 def _refuse_for(others: list[Row]) -> None:
+    """Raise if the erasure would take along these faces of other identities."""
     if others:
         first, *more = sorted({face["identity"] for face in others})
+        names = f"{first!r} and {len(more):,} more" if more else repr(first)
         raise UnconfirmedError(
-            f"Nothing was erased: {len(others):,} face(s) of {first!r}{f' and {len(more):,} more' * bool(more)} are in "
+            f"Nothing was erased: {len(others):,} face(s) of {names} are in "
             f"copies of the same photos, such as {others[0]['photo']!r}, and would go too."
         )

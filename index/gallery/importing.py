@@ -26,13 +26,13 @@ _MANY_KEYS = 4096  # a whole part of a VectorFile has at least so many rows
 
 
 class PhotoKeys:
-    """The photo table's keys, at 8 bytes each. Each part of a long import would otherwise read them all again."""
+    """A cache of the photo table's keys, at 8 bytes each. Each part of a long import would otherwise reread them."""
 
     def __init__(self) -> None:
         self._by_file: dict[TableFile, Ints] = {}
 
     def perhaps_stored(self, view: View, keys: Ints) -> Ints:
-        """At least those of `keys` that a live photo has."""
+        """Narrow `keys` down. The result includes every key that a live photo has, and may include others."""
         if len(keys) < _MANY_KEYS:
             return keys
 
@@ -47,7 +47,7 @@ class PhotoKeys:
 
 
 def import_rows(job: Job, rows: pa.Table, photo_keys: PhotoKeys | None = None) -> Counter[str]:
-    """Commit one part of a VectorFile. Counts the faces that were `added`, `relabelled` and once `erased`."""
+    """Commit one part of a VectorFile. Counts the faces `added`, `relabelled`, and left out as `erased` before."""
     return job.apply(lambda view: _edit(view, rows, photo_keys or PhotoKeys()))
 
 
@@ -65,47 +65,50 @@ def _edit(view: View, rows: pa.Table, photo_keys: PhotoKeys) -> tuple[Edit, Coun
     faces = table_of(FACES, columns)
     barred, contents = barred_vectors(view, vectors)
     wanted = np.zeros(len(rows), bool)
-    wanted[list(dict(zip(ids, range(len(ids)), strict=True)).values())] = True  # of rows that repeat, the last counts
+    last_row_of = dict(zip(ids, range(len(ids)), strict=True))  # of rows that repeat, the last counts
+    wanted[list(last_row_of.values())] = True
     wanted &= ~barred
 
     stored = view.lookup("photos", photo_keys.perhaps_stored(view, keys), ["photo", "faces", "faces_at"])
     known = pc.is_in(rows["photo"], stored["photo"]).to_numpy()
     fresh = kept(faces, wanted & ~known)
     counts = Counter(added=len(fresh), erased=int(barred.sum()))
-    edit = _joined_to_stored(view, _news(faces.filter(wanted & known), view.faces_of(stored, "faces")), counts)
+    changed = _new_or_relabelled(faces.filter(wanted & known), view.faces_of(stored, "faces"))
+    edit = _joined_to_stored(view, changed, counts)
     new: dict[TableName, pa.Table] = {"photos": _photos_of(fresh), "faces": fresh}
     added = {name: pa.concat_tables([table, edit.added.get(name, table[:0])]) for name, table in new.items()}
     return replace(edit, added=added, contents=contents), counts
 
 
 def _photos_of(faces: pa.Table) -> pa.Table:
+    """A row of the photo table for each photo that these faces name."""
     photos = faces["photo"].to_pylist()
     counts = Counter(photos)
-    some = faces.select(["key", "photo", "identity"]).take(
-        np.fromiter({p: row for row, p in enumerate(photos)}.values(), np.int64)
-    )
+    last_row_of = {photo: row for row, photo in enumerate(photos)}  # in the same order as `counts`
+    one_each = faces.select(["key", "photo", "identity"]).take(np.fromiter(last_row_of.values(), np.int64))
     columns = {
-        "key": some["key"],
-        "photo": some["photo"],
-        "status": pa.repeat(str(PhotoStatus.OK), len(some)),
+        "key": one_each["key"],
+        "photo": one_each["photo"],
+        "status": pa.repeat(str(PhotoStatus.OK), len(one_each)),
         "faces": list(counts.values()),
     }
     # Should the photo itself be ingested later, a lone face keeps its identity.
     labels = [
-        name if count == 1 else None for name, count in zip(some["identity"].to_pylist(), counts.values(), strict=True)
+        name if count == 1 else None
+        for name, count in zip(one_each["identity"].to_pylist(), counts.values(), strict=True)
     ]
     return table_of(PHOTOS, {**columns, "label": labels})
 
 
-def _news(faces: pa.Table, stored: pa.Table) -> pa.Table:
-    """Less the rows that an earlier import has stored just so, which lets a killed one catch up quickly."""
+def _new_or_relabelled(faces: pa.Table, stored: pa.Table) -> pa.Table:
+    """Leave out the faces that are already stored as given, which lets a killed import catch up quickly."""
     at = pc.index_in(faces["face_id"], stored["face_id"])
     renamed = pc.not_equal(faces["identity"], stored["identity"].take(at).fill_null("")).fill_null(False)
     return faces.filter(pc.or_(at.is_null(), renamed))
 
 
 def _joined_to_stored(view: View, faces: pa.Table, counts: Counter[str]) -> Edit:
-    """For faces of photos that the gallery has already."""
+    """Add or relabel faces in photos that the gallery has already, and add them to `counts`."""
     draft = Draft(view)
     records = {each.photo: each for each in draft.records(faces["key"].to_numpy()) if not each.deleted}
     stored = {

@@ -1,4 +1,7 @@
-"""What a photo takes over from other records of it: those under the same name, or with the same content."""
+"""What a photo takes over from other records of it: the records with the same path, or with the same content.
+
+A twin is a live photo with the same content under another path. An heir is a face that continues an earlier face.
+"""
 
 from collections.abc import Sequence
 
@@ -10,27 +13,34 @@ _WRONG_HEIRS = 1e-4  # the share of strangers that would be taken for the same p
 
 
 def inherit_all(record: PhotoRecord, others: Sequence[PhotoRecord], matcher: Matcher) -> None:
-    """For a photo that has just been read. `others` are the records of its name and of its content."""
+    """Give a photo that has just been read the label, identities and face ids of its other records.
+
+    `others` are the records with its path or its content.
+    """
     own = [other for other in others if not other.deleted and other.photo == record.photo]
     twins = [other for other in others if not other.deleted and other.photo != record.photo]
     deleted = [other for other in others if other.deleted]
     deleted.sort(key=lambda other: (other.row["content"] == record.row["content"], other.row["deleted"]))
-    for earlier in (*own, *deleted[-1:]):
+    best_deleted = deleted[-1:]  # the latest with the same content, or else the latest; empty if there is none
+    for earlier in (*own, *best_deleted):
         _take_label(record, earlier, matcher)
     # A deleted photo has passed its names on to its live twins, which may have been corrected since.
-    for earlier in (*own, *(twins or deleted[-1:])):
+    for earlier in (*own, *(twins or best_deleted)):
         _take_names(record, earlier, matcher)
 
 
 def inherit(record: PhotoRecord, deleted: PhotoRecord, matcher: Matcher) -> None:
-    """For a photo whose twin is being deleted: it may have been renamed, and the new name came in first."""
+    """Give a photo the label and identities of a twin that is being deleted.
+
+    The photo may have been renamed, with its new path ingested before the old path was missed.
+    """
     _take_label(record, deleted, matcher)
     _take_names(record, deleted, matcher)
 
 
 def _take_label(record: PhotoRecord, earlier: PhotoRecord, matcher: Matcher) -> None:
     same = record.row["content"] == earlier.row["content"]
-    # A name that was free for a while may now belong to a photo of someone else.
+    # A path that was free for a while may now belong to a photo of someone else.
     continues = same or not earlier.deleted or any(heir["main"] for _, heir in _heirs(record, earlier, matcher))
     if same and earlier.row["label"] == WITHHELD:
         record.relabel(WITHHELD)
@@ -39,7 +49,7 @@ def _take_label(record: PhotoRecord, earlier: PhotoRecord, matcher: Matcher) -> 
 
 
 def _take_names(record: PhotoRecord, earlier: PhotoRecord, matcher: Matcher) -> None:
-    """The identities that were set by hand, and the ids of faces that are found again."""
+    """Take over the identities that were set by hand, and the ids of faces that are found again."""
     for old, heir in _heirs(record, earlier, matcher):
         if earlier.set_by_hand(old) and not record.set_by_hand(heir):
             heir["identity"] = old["identity"]
@@ -48,15 +58,16 @@ def _take_names(record: PhotoRecord, earlier: PhotoRecord, matcher: Matcher) -> 
 
 
 def _heirs(record: PhotoRecord, earlier: PhotoRecord, matcher: Matcher) -> list[tuple[Row, Row]]:
-    """Each earlier face that the record has too, with that face."""
+    """Pairs of a face of `earlier` and the same face in `record`."""
     if record.row["content"] == earlier.row["content"]:
         found = [at_place(record.faces, old) for old in earlier.faces]
     else:
-        found = [_likest(record.faces, old, matcher) for old in earlier.faces]
+        found = [_best_match(record.faces, old, matcher) for old in earlier.faces]
     return [(old, heir) for old, heir in zip(earlier.faces, found, strict=True) if heir]
 
 
-def _likest(faces: list[Row], old: Row, matcher: Matcher) -> Row | None:
+def _best_match(faces: list[Row], old: Row, matcher: Matcher) -> Row | None:
+    """The face that scores best with `old`, if it matches. If `old` has no vector, the face at the same place."""
     if old["embedding"] is None:
         return next((face for face in faces if place_of(face) == place_of(old)), None)
     scores = [(float(face["embedding"] @ old["embedding"]), face) for face in faces if face["embedding"] is not None]

@@ -12,6 +12,7 @@ from index.tables.keys import key_of
 from index.tables.records import Row
 from index.tables.segments import Edit
 from index.tables.view import View
+from schemas.arrays import Floats
 from schemas.errors import NotFoundError, UnconfirmedError
 from schemas.summaries import LabelSummary, Rules
 
@@ -20,7 +21,7 @@ _WRONG_MERGES = 0.001  # the share of strangers who would pass for the same pers
 
 
 def label_faces(job: Job, ids: list[str], name: str | None) -> LabelSummary:
-    """A face takes its copies along. None takes the label away."""
+    """Give these faces and their copies the identity `name`. None takes their identity away."""
 
     def plan(view: View) -> tuple[Edit, LabelSummary]:
         draft = Draft(view)
@@ -37,7 +38,7 @@ def label_faces(job: Job, ids: list[str], name: str | None) -> LabelSummary:
 
 
 def rename_identity(job: Job, old: str, new: str, confirmed: bool = False) -> LabelSummary:
-    """If `new` exists, this merges the two, which has to be `confirmed` unless their faces match."""
+    """Rename an identity. If `new` exists this is a merge, which must be `confirmed` unless their faces match."""
 
     def plan(view: View) -> tuple[Edit, LabelSummary]:
         draft = Draft(view)
@@ -58,19 +59,24 @@ def rename_identity(job: Job, old: str, new: str, confirmed: bool = False) -> La
             f"From now on, a folder or CSV row that says {old!r} means {new!r}. "
             f"To end that: facedex label --forget {shlex.quote(old)}"
         )
-        made = any(row["identity"] == new for row in draft.notes("aliases", [key_of(old)])[key_of(old)])
-        labelled = len(faces) * (old != new)
-        return draft.edit(), LabelSummary(identity=new, faces_labelled=labelled, rule=rule if made else None)
+        aliases = draft.notes("aliases", [key_of(old)])[key_of(old)]
+        made_rule = any(row["identity"] == new for row in aliases)
+        labelled = len(faces) if old != new else 0
+        return draft.edit(), LabelSummary(identity=new, faces_labelled=labelled, rule=rule if made_rule else None)
 
     return job.apply(plan)
 
 
 def forget_rule(job: Job, label: str) -> Rules:
-    """Returns the rules that remain. The next ingest that gives photos this label applies it to them again."""
+    """Remove the rule for a label, and return the rules that remain.
+
+    The next ingest that gives photos this label applies it to them again.
+    """
 
     def plan(view: View) -> tuple[Edit, None]:
         draft = Draft(view)
-        if not (rows := draft.notes("aliases", [key_of(label)])[key_of(label)]):
+        rows = draft.notes("aliases", [key_of(label)])[key_of(label)]
+        if not rows:
             raise NotFoundError(f"There is no rule for {label!r}. `facedex label --rules` lists them.")
         rows.clear()
         return draft.edit(), None
@@ -80,16 +86,22 @@ def forget_rule(job: Job, label: str) -> Rules:
 
 
 def _require_alike(matcher: Matcher, old: str, faces: list[Row], new: str, theirs: list[Row]) -> None:
-    """Most of the old identity's faces must match most of the new one's. One misfiled photo is not enough."""
-    a, b = (
-        np.array([face["embedding"] for face in each if face["embedding"] is not None][:_COMPARED])
-        for each in (faces, theirs)
-    )
+    """Raise unless most of the old identity's faces match most of the new identity's.
+
+    One misfiled photo is therefore not enough for a merge.
+    """
+    a, b = _compared_vectors(faces), _compared_vectors(theirs)
     if not (len(a) and len(b)):
         return
-    matching = int((np.median(a @ b.T - matcher.needed(a, b, _WRONG_MERGES, faces=1), axis=1) >= 0).sum())
+    margins = a @ b.T - matcher.needed(a, b, _WRONG_MERGES, faces=1)
+    matching = int((np.median(margins, axis=1) >= 0).sum())
     if 2 * matching <= len(a):
         raise UnconfirmedError(
             f"Nothing was merged: only {matching} of {len(a)} faces of {old!r} match {new!r}. "
             "To correct one photo, use --face ID."
         )
+
+
+def _compared_vectors(faces: list[Row]) -> Floats:
+    vectors = [face["embedding"] for face in faces if face["embedding"] is not None]
+    return np.array(vectors[:_COMPARED])

@@ -11,11 +11,12 @@ from index.tables.view import View
 from schemas.arrays import Floats, Mask
 from schemas.tables import WITHHELD
 
-_SAME_SCORE = 1e-3
+_SAME_SCORE = 1e-3  # detection scores that differ by less come from the same pixels
 
 
 def mark(draft: Draft, faces: list[tuple[PhotoRecord, Row]], photos: list[PhotoRecord]) -> None:
     """Mark these faces, and whatever may ever be found in these photos."""
+    # A mark is a hash and a face. An empty face has no box, and so covers everything with that hash.
     marks = [(record.row["content"], face) for record, face in faces]
     marks += [(record.row["content"], {}) for record in photos]
     marks += [(content_hash(face["embedding"].tobytes()), {}) for _, face in faces if face["embedding"] is not None]
@@ -26,21 +27,24 @@ def mark(draft: Draft, faces: list[tuple[PhotoRecord, Row]], photos: list[PhotoR
 
 
 def carry_over(draft: Draft, record: PhotoRecord) -> None:
-    """A new caption or date gives a photo new bytes and the same pixels, so its markers hold for those too."""
+    """Copy the markers of a photo's earlier bytes to its present bytes, where the same face is found again.
+
+    A new caption or date gives a photo new bytes and the same pixels, so its markers must still hold.
+    """
     earlier = [each.row for each in draft.records([record.row["key"]])] + draft.markers([record.photo])[record.photo]
     content = record.row["content"]
     stored = draft.markers({content, *(row["content"] for row in earlier if row.get("content"))})
-    for marker in [marker for other, markers in stored.items() if other != content for marker in markers]:
+    earlier_markers = [marker for other, markers in stored.items() if other != content for marker in markers]
+    for marker in earlier_markers:
         face = at_place(record.faces, marker)
-        if (
-            face
-            and face["box"] == marker["box"]
-            and abs(face["detection_score"] - marker["detection_score"]) < _SAME_SCORE
-        ):
+        if not face or face["box"] != marker["box"]:
+            continue
+        if abs(face["detection_score"] - marker["detection_score"]) < _SAME_SCORE:
             stored[content].append(_marker(content, face))
 
 
 def bars_all(draft: Draft, content: str) -> bool:
+    """Whether the whole photo with this content hash was erased, which bars every face in it."""
     return any(not marker["box"] for marker in draft.markers([content])[content])
 
 
@@ -67,16 +71,16 @@ def strike(draft: Draft, record: PhotoRecord, faces: Iterable[Row]) -> bool:
         return True
     draft.drop(record)
     if record.row["version"] and not record.deleted:
-        draft.markers([record.photo])[record.photo][:] = [
-            {name: record.row.get(name) for name in ("content", "version")}
-        ]
+        path_markers = draft.markers([record.photo])[record.photo]
+        path_markers[:] = [{"content": record.row.get("content"), "version": record.row["version"]}]
     return False
 
 
 def barred_vectors(view: View, vectors: Floats) -> tuple[Mask, np.ndarray]:
     """Which vectors have been erased before, and the keys that were looked up to learn it."""
     keys = keys_of(content_hash(vector.tobytes()) for vector in vectors)
-    return among(keys, distinct(view.lookup("markers", keys, [])["key"].to_numpy())), keys
+    marked_keys = distinct(view.lookup("markers", keys, [])["key"].to_numpy())
+    return among(keys, marked_keys), keys
 
 
 def _marker(content: str, face: Row) -> Row:

@@ -13,9 +13,11 @@ _MOST_LINKS = 3_000_000  # that are read to count identities
 
 
 def gallery_status(view: View, fpir: float) -> Status:
+    """The gallery's counts, its index, and its threshold at this false positive identification rate."""
     snapshot, release = view.snapshot, view.snapshot.release
     threshold = threshold_for(snapshot, fpir, snapshot.faces)
-    share = min(1, _MOST_LINKS / max(1, sum(file.rows for file in snapshot.table("links"))))
+    links = sum(file.rows for file in snapshot.table("links"))
+    share = min(1, _MOST_LINKS / max(1, links))
     return Status(
         gallery=view.objects.uri,
         format=snapshot.format,
@@ -43,8 +45,12 @@ def gallery_status(view: View, fpir: float) -> Status:
 
 
 def _identities(view: View, share: float) -> int:
-    """Names are keyed by their hashes, so a share of the keys holds that share of the names."""
-    last, found = int(share * KEY_SPACE) - 1, []
+    """Count the identities in a `share` of the key space, and scale the count up.
+
+    Names are keyed by their hashes, so a share of the keys holds that share of the names.
+    """
+    last = int(share * KEY_SPACE) - 1
+    found = []
     for file in view.snapshot.table("links"):
         for rows in read_file(view.objects, file, ["kind"], (np.array([0]), np.array([last]))):
             wanted = (ints(rows, "kind") == Link.IDENTITY) & (ints(rows, "key") <= last)

@@ -22,7 +22,7 @@ _LIST_TYPES = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 
 class VectorFile:
-    """Has `photo`, `embedding` and perhaps `identity`. What else `export` writes is kept too."""
+    """A Parquet file with `photo`, `embedding` and perhaps `identity`. An export's other columns are kept too."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -33,13 +33,12 @@ class VectorFile:
             if missing := [name for name in ("photo", "embedding") if name not in named]:
                 raise InputError(f"{path} has no `{missing[0]}` column. Its columns are: {', '.join(schema.names)}.")
             kept = [name for name in EXPORTED["faces"] if name not in ("face_id", "copy_of")]
-            wanted = kept if {"face_id", *kept} - {"page"} <= set(named) else ["photo", "identity", "embedding"]
+            export_columns = {"face_id", *kept} - {"page"}
+            is_export = export_columns <= set(named)
+            wanted = kept if is_export else ["photo", "identity", "embedding"]
             self._columns = {name: named[name] for name in wanted if name in named}
             kind = schema.field(named["embedding"]).type
-            if not (
-                isinstance(kind, _LIST_TYPES)
-                and (pa.types.is_floating(kind.value_type) or pa.types.is_integer(kind.value_type))
-            ):
+            if not _is_list_of_numbers(kind):
                 raise InputError(f"The `embedding` column of {path} holds {kind}. It needs lists of numbers.")
             batches = self._file.iter_batches(1024, columns=[named["embedding"]])
             lengths = (length for batch in batches for length in pc.list_value_length(batch[0]).to_pylist())
@@ -52,8 +51,9 @@ class VectorFile:
         return int(self._file.metadata.num_rows)
 
     def require_model(self, model: Model | None) -> None:
-        """Only an export says which model made it."""
-        name, _, fingerprint = (self._file.schema_arrow.metadata or {}).get(MADE_WITH, b"").decode().rpartition(" ")
+        """Raise if the file was made with other weights than `model`'s. Only an export says which model made it."""
+        metadata = self._file.schema_arrow.metadata or {}
+        name, _, fingerprint = metadata.get(MADE_WITH, b"").decode().rpartition(" ")
         if model and fingerprint not in ("", model.fingerprint):
             raise ModelError(
                 f"{self.path} was made with the model {name}, and {model.name} has other weights.\n"
@@ -76,6 +76,7 @@ class VectorFile:
                     yield self._checked(rows, numbers, dimension)
 
     def _checked(self, rows: pa.Table, numbers: np.ndarray, dimension: int) -> pa.Table:
+        """Validate and convert some rows. `numbers` gives their positions in the file, for messages."""
         columns = {name: rows[name].cast(FACES.field(name).type) for name in self._columns if name != "embedding"}
         lengths = pc.list_value_length(rows["embedding"]).fill_null(0).to_numpy()
         if (wrong := lengths != dimension).any():
@@ -99,3 +100,9 @@ class VectorFile:
             raise InputError(f"{self.path} does not exist.") from None
         except (pa.ArrowException, OSError) as error:
             raise InputError(f"Cannot read {self.path} as a Parquet table of vectors: {str(error).strip()}") from None
+
+
+def _is_list_of_numbers(kind: pa.DataType) -> bool:
+    if not isinstance(kind, _LIST_TYPES):
+        return False
+    return bool(pa.types.is_floating(kind.value_type) or pa.types.is_integer(kind.value_type))

@@ -31,6 +31,7 @@ def unit_vectors(values: np.ndarray, dimension: int, origin: object, numbers: np
 
 
 def read_npy(path: Path, dimension: int | None) -> Floats:
+    """The unit vectors in a .npy file. With no `dimension`, vectors of any length are accepted."""
     try:
         with _npy(path):
             return _rows(np.lib.format.open_memmap(path, mode="r"), dimension, path)
@@ -39,7 +40,7 @@ def read_npy(path: Path, dimension: int | None) -> Floats:
 
 
 def parse_npy(data: bytes, dimension: int) -> Floats:
-    """The header is not believed: `numpy.load` would allocate whatever it claims."""
+    """The unit vectors in a request's .npy body. `numpy.load` would allocate whatever the header claims."""
     with _npy("The body"):
         file = io.BytesIO(data)
         np.lib.format.read_magic(file)

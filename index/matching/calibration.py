@@ -1,7 +1,5 @@
 """Keeping a gallery's match threshold, and the penalties of its poor faces, true to the faces that it holds."""
 
-from contextlib import suppress
-
 import numpy as np
 import pyarrow as pa
 
@@ -22,25 +20,30 @@ from schemas.readability import PoorRegions, Readability
 
 SAMPLE = 20_000  # faces
 _USUAL_RATE = 0.01
-# Each identity costs a look-up, which is dearer in a gallery larger than the sample.
+# Each identity costs a look-up, which is more expensive in a gallery larger than the sample.
 _MATE_IDENTITIES, _MATE_IDENTITIES_IF_LARGE = 1000, 64
 _ENOUGH_MATES = 20
 
 
 def recalibrate(job: Job, finished: bool, pack: PoorRegions | None = None, force: bool = False) -> None:
-    """Measure again if the gallery has changed by a tenth, or in mid-run if it has doubled.
+    """Calibrate again if the gallery has changed by a tenth or, while the run is not `finished`, if it has doubled.
 
-    `pack` has the poor regions of the gallery's pack. Without it, those that the gallery has stored are kept.
+    `pack` has the poor regions of the gallery's pack. Without it, the regions that the gallery has stored are kept.
     """
-    if force or _drift(job.head) > (1.1 if finished else 2) or _is_incomplete(job.head, pack):
+    most_drift = 1.1 if finished else 2
+    if force or _drift(job.head) > most_drift or _is_incomplete(job.head, pack):
         view = View(job.objects, job.head)
-        with suppress(*([GalleryError] if force else [])):  # a forced run also repairs the stored file
+        try:
             pack = pack or Matcher.of(view).readability.pack
+        except GalleryError:
+            if not force:  # a forced run goes on, and so replaces the damaged file
+                raise
         calibration = calibrate(view, job.id, pack)
         job.publish(lambda _: Change(calibration=calibration))
 
 
 def calibrate(view: View, job: str, pack: PoorRegions | None) -> Calibration:
+    """Measure a sample of the gallery, and store its penalties in the job's folder. Commits nothing."""
     snapshot = view.snapshot
     vectors, labels, identities = _sample(view)
     strangers, readability = measure(vectors, labels, snapshot.recipe.model, pack)
@@ -58,18 +61,20 @@ def calibrate(view: View, job: str, pack: PoorRegions | None) -> Calibration:
 def measure(
     vectors: Floats, labels: Ints, model: Model | None, pack: PoorRegions | None
 ) -> tuple[Calibration, Readability]:
-    """From a sample of a gallery's faces. `labels` numbers the identities, with -1 for none."""
+    """Fit the strangers' scores and find the poor regions in a sample of a gallery's faces.
+
+    `labels` numbers the identities, with -1 for none. A sample of too few people gets the cautious calibration.
+    """
     readability, fallback = Readability(pack, find_crowds(vectors, labels, pack)), cautious(model)
     fitted = fit_strangers(vectors, labels, readability.penalties(vectors))
     if fitted and fitted.probes >= ENOUGH_PEOPLE:
         return fitted, readability
-    # Vectors of an unknown model may all lie close together.
-    if (
-        fitted
-        and not model
-        and score_at(fitted, _USUAL_RATE, len(vectors)) > score_at(fallback, _USUAL_RATE, len(vectors))
-    ):
-        return fitted, readability
+    # Vectors of an unknown model may all lie close together, so even a fit to few people is used if it is stricter.
+    if fitted and not model:
+        fitted_threshold = score_at(fitted, _USUAL_RATE, len(vectors))
+        fallback_threshold = score_at(fallback, _USUAL_RATE, len(vectors))
+        if fitted_threshold > fallback_threshold:
+            return fitted, readability
     return fallback, readability
 
 
@@ -86,6 +91,7 @@ def matcher_for(view: View, pack: PoorRegions | None) -> Matcher:
 
 
 def _is_incomplete(snapshot: Snapshot, pack: PoorRegions | None) -> bool:
+    """Whether the stored calibration lacks its penalties, or lacks the poor regions that `pack` offers."""
     last = snapshot.calibration
     if last is None:
         return pack is not None
@@ -95,8 +101,14 @@ def _is_incomplete(snapshot: Snapshot, pack: PoorRegions | None) -> bool:
 def _drift(snapshot: Snapshot) -> float:
     """How many times larger or smaller the gallery, or its labelled part, has become."""
     last = snapshot.calibration
-    pairs = ((last.faces, snapshot.faces), (last.labelled, snapshot.labelled)) if last else ((0, snapshot.faces),)
-    return max((max(pair) + 0.1) / (min(pair) + 0.1) for pair in pairs)
+    if last is None:
+        return _ratio(0, snapshot.faces)
+    return max(_ratio(last.faces, snapshot.faces), _ratio(last.labelled, snapshot.labelled))
+
+
+def _ratio(a: int, b: int) -> float:
+    """The larger count over the smaller, smoothed so that either may be 0."""
+    return (max(a, b) + 0.1) / (min(a, b) + 0.1)
 
 
 def _sample(view: View) -> tuple[Floats, Ints, list[str]]:
@@ -109,18 +121,21 @@ def _sample(view: View) -> tuple[Floats, Ints, list[str]]:
 
 
 def _numbered(rows: pa.Table) -> Ints:
+    """A number for each row's identity, or -1 if it has none."""
     return np.asarray(rows["identity"].combine_chunks().dictionary_encode().indices.fill_null(-1), np.int64)
 
 
 def _mate_scores(view: View, identities: list[str], readability: Readability) -> tuple[float, ...]:
     """Percentiles of the best score, less the penalties, between one face of an identity and its others."""
-    rows = view.of_identities(
-        identities[: _MATE_IDENTITIES_IF_LARGE if view.snapshot.faces > SAMPLE else _MATE_IDENTITIES]
-    )
+    most = _MATE_IDENTITIES_IF_LARGE if view.snapshot.faces > SAMPLE else _MATE_IDENTITIES
+    rows = view.of_identities(identities[:most])
     rows = rows.filter(rows["rejected"].is_null())
     vectors, labels = vectors_of(rows, view.snapshot.recipe.dimension), _numbered(rows)
     penalties, best = readability.penalties(vectors), []
     for label in np.flatnonzero(np.bincount(labels) > 1):
         first, *others = np.flatnonzero(labels == label)
-        best.append(np.tanh((stretch(vectors[others] @ vectors[first]) - penalties[others]).max() - penalties[first]))
-    return tuple(np.percentile(best, np.arange(0.5, 100)).round(3).tolist()) if len(best) >= _ENOUGH_MATES else ()
+        with_others = stretch(vectors[others] @ vectors[first]) - penalties[others]
+        best.append(np.tanh(with_others.max() - penalties[first]))
+    if len(best) < _ENOUGH_MATES:
+        return ()
+    return tuple(np.percentile(best, np.arange(0.5, 100)).round(3).tolist())

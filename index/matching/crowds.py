@@ -19,18 +19,21 @@ MOST_FACES = 4096  # that are compared with each other
 _MEMBERS = 10  # whose mean is a crowd's centre
 _MOST_CROWDS = 48
 _MOST_SHARED = 0.2  # of a crowd's members, that may be in an earlier crowd too
-# Faces in the fringe for each face in the core. A group that lies between the two may be either: it then counts as one
-# face, and the rest of its fringe may still form a crowd.
-_FRINGE_OF_A_PERSON, _FRINGE_OF_A_CROWD = 1.5, 0.6  # at most; at least
+# Faces in the fringe for each face in the core. A group whose ratio lies between the two limits may be a person or a
+# crowd: it then counts as one face, and the rest of its fringe may still form a crowd.
+_FRINGE_OF_A_PERSON = 1.5  # at most
+_FRINGE_OF_A_CROWD = 0.6  # at least
 # Scores, in standard deviations above the usual score between strangers:
 _USUAL = 3.0  # a face that is no closer than this to a crowd gets no penalty
-_FRINGE, _CORE = 4.2, 7.5  # where these begin
+_FRINGE, _CORE = 4.2, 7.5  # where the fringe and the core begin
 _CHANCE = 4.7  # hardly any face has ten strangers this close by chance
 _LINK = 5.2  # two faces this close may show one person
 
 
 @dataclass(frozen=True)
 class _Sample:
+    """The faces in which crowds are sought, and how strangers score among them."""
+
     vectors: Floats
     centre: float  # of atanh(score) between strangers
     spread: float
@@ -40,18 +43,18 @@ class _Sample:
         return math.tanh(self.centre)
 
     def score_at(self, deviations: float) -> float:
+        """The score that lies this many standard deviations above the usual score between strangers."""
         return math.tanh(self.centre + deviations * self.spread)
 
     def likeness_at(self, deviations: float) -> float:
+        """The same score, on a scale from 0 for strangers to 1 for identical vectors."""
         return (self.score_at(deviations) - self.stranger_score) / max(1e-6, 1 - self.stranger_score)
 
     def around(self, groups: Mask) -> tuple[Mask, Mask]:
         """Which faces are in the core, and which in the fringe, of the mean of each group. All are (groups, faces)."""
-        means = (
-            groups.astype(np.float32)
-            @ self.vectors
-            / np.maximum(1, groups.sum(axis=1, keepdims=True), dtype=np.float32)
-        )
+        sums = groups.astype(np.float32) @ self.vectors
+        sizes = np.maximum(1, groups.sum(axis=1, keepdims=True), dtype=np.float32)
+        means = sums / sizes
         weights, offsets = likeness_to(means, self.stranger_score)
         likeness = weights @ self.vectors.T - offsets[:, None]
         cores = likeness >= self.likeness_at(_CORE)
@@ -59,7 +62,10 @@ class _Sample:
 
 
 def find_crowds(vectors: Floats, labels: Ints, pack: PoorRegions | None) -> PoorRegions | None:
-    """`labels` numbers the identities, with -1 for none. None if there is no crowd."""
+    """The poor regions around the crowds among these faces, or None if there is no crowd.
+
+    `labels` numbers the identities, with -1 for none.
+    """
     if len(vectors) <= 2 * _MEMBERS:
         return None
     bulk = stranger_bulk(vectors, labels)
@@ -91,22 +97,27 @@ def _centres(sample: _Sample, labels: Ints, pack: PoorRegions | None) -> Floats:
     rows = np.flatnonzero(_one_face_a_person(sample, scores, labels))
     if len(rows) <= _MEMBERS:
         return sample.vectors[:0]
+    # Each face proposes a crowd: itself and its nearest neighbours.
     members = rows[np.argpartition(scores[np.ix_(rows, rows)], -_MEMBERS, axis=1)[:, -_MEMBERS:]]
     means = sample.vectors[members].mean(axis=1)
-    pair_scores = ((means**2).sum(axis=1) * _MEMBERS - 1) / (_MEMBERS - 1)
+    pair_scores = ((means**2).sum(axis=1) * _MEMBERS - 1) / (_MEMBERS - 1)  # the mean score between two members
 
-    # A face's neighbours are chosen for their score with it, which gives them its square with each other.
-    chance, with_first = sample.likeness_at(_CHANCE), 2 / _MEMBERS
+    # A face's neighbours are chosen for their likeness to it, so by chance alone their likeness to each other is the
+    # square of that.
+    chance = sample.likeness_at(_CHANCE)
+    with_first = 2 / _MEMBERS  # the share of pairs that include the proposing face
     by_chance = with_first * chance + (1 - with_first) * chance**2
     tight = np.flatnonzero(pair_scores > sample.stranger_score + (1 - sample.stranger_score) * by_chance)
     tight = tight[np.argsort(-pair_scores[tight], kind="stable")]
     if pack:
         tight = tight[_likeness_of_means(pack, means[tight]) > pack.usual]
 
-    # Ten odd photos of a person who has hundreds lie close together too. All that is near them shows the true shape.
+    # Ten odd photos of a person who has hundreds lie close together too. So each group is widened to all the faces
+    # near it, which show its true shape.
     groups = np.zeros((len(tight), len(sample.vectors)), bool)
     np.put_along_axis(groups, members[tight], True, axis=1)
-    cores, fringes = sample.around(np.logical_or(*sample.around(groups)))
+    cores, fringes = sample.around(groups)
+    cores, fringes = sample.around(cores | fringes)
     is_crowd = fringes.sum(axis=1) > _FRINGE_OF_A_CROWD * cores.sum(axis=1)
 
     found: list[int] = []
@@ -120,7 +131,7 @@ def _centres(sample: _Sample, labels: Ints, pack: PoorRegions | None) -> Floats:
 
 
 def _one_face_a_person(sample: _Sample, scores: Floats, labels: Ints) -> Mask:
-    """Leaves out all but one face of each identity, and of each group that has the shape of a person."""
+    """A mask that keeps only one face of each identity, and of each group that has the shape of a person."""
     linked = scores >= sample.score_at(_LINK)
     cores, fringes = sample.around(linked[linked.sum(axis=1) > 1])
     people = cores[cores.any(axis=1) & (fringes.sum(axis=1) <= _FRINGE_OF_A_PERSON * cores.sum(axis=1))]
@@ -128,7 +139,8 @@ def _one_face_a_person(sample: _Sample, scores: Floats, labels: Ints) -> Mask:
     kept[people.argmax(axis=1)] = True
     labelled = np.flatnonzero(kept & (labels >= 0))
     kept[labelled] = False
-    kept[labelled[np.unique(labels[labelled], return_index=True)[1]]] = True
+    _, first_of_identity = np.unique(labels[labelled], return_index=True)
+    kept[labelled[first_of_identity]] = True
     return kept
 
 

@@ -20,17 +20,22 @@ from schemas.results import Threshold
 
 @dataclass(frozen=True)
 class Matcher:
+    """A snapshot's calibration together with the penalties of poor faces."""
+
     snapshot: Snapshot
     readability: Readability
 
     @classmethod
     def of(cls, view: View) -> Self:
-        """With the penalties that the gallery's last calibration stored."""
+        """The view's matcher, with the penalties that the gallery's last calibration stored."""
         stored = view.snapshot.calibration and view.snapshot.calibration.readability
         return cls(view.snapshot, _read(view.objects, stored) if stored else NO_PENALTIES)
 
     def after(self, view: View) -> Self:
-        """For a later snapshot of the same model. What was worked out in memory stays until the gallery stores it."""
+        """The matcher for a later snapshot of the same model.
+
+        A calibration or poor regions that were worked out in memory are kept until the gallery stores its own.
+        """
         calibration = view.snapshot.calibration
         if not (calibration and calibration.readability):
             return replace(self, snapshot=view.snapshot.model_copy(update={"calibration": self.snapshot.calibration}))
@@ -38,7 +43,7 @@ class Matcher:
         return type(self)(view.snapshot, replace(stored, pack=stored.pack or self.readability.pack))
 
     def threshold(self, rate: float, faces: int) -> Threshold:
-        """For readable faces: a share `rate` of strangers reach it against any of `faces` faces."""
+        """The threshold for readable faces, which a share `rate` of strangers reach against any of `faces` faces."""
         return threshold_for(self.snapshot, rate, faces)
 
     def needed(self, a: Floats, b: Floats, rate: float, faces: int) -> Floats:

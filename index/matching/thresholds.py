@@ -39,19 +39,23 @@ def threshold_for(snapshot: Snapshot, rate: float, faces: int) -> Threshold:
 
 
 def score_at(calibration: Calibration, rate: float, faces: int) -> float:
+    """The score at which the calibration's tail gives this rate against `faces` faces, with a safety margin."""
     height = calibration.location + calibration.scale * math.log(max(1, faces) / (_MARGIN * rate))
     return math.tanh(calibration.centre + max(0, height) ** (1 / POWER))
 
 
 def stretch(scores: Floats) -> Floats:
+    """atanh(score), clipped to stay finite. Calibrations and penalties are on this scale."""
     stretched: Floats = np.arctanh(np.clip(scores, -0.9999, 0.9999))
     return stretched
 
 
 def cautious(model: Model | None) -> Calibration:
+    """The calibration for a gallery of this model that is too small to measure."""
     if not (model and model.strangers):
         return _CAUTIOUS[model.layout if model else "arcface"]
-    # Training moves strangers' scores. A few people show the bulk of those but not the tail, so ArcFace's is widened.
+    # Training moves strangers' scores. A few people show the bulk of the scores but not their tail, so ArcFace's tail
+    # is widened to match the measured deviation.
     usual, (mean, deviation) = _CAUTIOUS["arcface"], model.strangers
     wider = max(1.0, deviation / _ARCFACE_DEVIATION) ** POWER
     centre = max(usual.centre, mean)

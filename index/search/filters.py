@@ -16,11 +16,13 @@ from schemas.results import MAX_COPIES
 
 @dataclass(frozen=True)
 class Filter:
+    """Which faces a search may return, and how much of the index it scans."""
+
     identities: tuple[str, ...] = ()
     prefixes: tuple[str, ...] = ()
     exhaustive: bool = False  # compare with every face, for when none may be missed
     least_score: float = -math.inf  # with this, there may be fewer than k hits
-    most_lists: float = math.inf  # for upkeep, which searches for every face and must not cost the gallery's square
+    most_lists: float = math.inf  # for upkeep, which searches for every face and must not take quadratic time
 
     def mask(self, faces: pa.Table) -> Mask | None:
         """Which faces pass, or None if this filter lets everything through."""
@@ -50,12 +52,12 @@ class Filter:
             face["copy_count"] = len(copies)
             face["copies"] = copies[:MAX_COPIES].to_pylist()
             if self.prefixes and not composed(face["photo"]).startswith(tuple(map(composed, self.prefixes))):
-                # It passed only for one of its copies, so the two change places.
+                # The face passed the filter only through a copy, so that copy and the face change places.
                 paths = pa.chunked_array([copies.field("photo")])
-                inside = copies[
-                    np.any([_starting_with(paths, each) for each in self.prefixes], axis=0).argmax()
-                ].as_py()
-                others = [{name: face[name] for name in inside}, *(each for each in face["copies"] if each != inside)]
+                under_prefix = np.any([_starting_with(paths, prefix) for prefix in self.prefixes], axis=0)
+                inside = copies[under_prefix.argmax()].as_py()
+                face_as_copy = {name: face[name] for name in inside}
+                others = [face_as_copy, *(other for other in face["copies"] if other != inside)]
                 face.update(inside, copies=others[:MAX_COPIES])
         return rows
 
@@ -64,7 +66,7 @@ EVERYTHING = Filter()
 
 
 def _starting_with(paths: pa.ChunkedArray, prefix: str) -> Mask:
-    """Composed and decomposed accents count as the same."""
+    """Which paths start with the prefix. Composed and decomposed accents count as the same."""
     import pyarrow.compute as pc
 
     # Normalising is slow, so it is done only for the paths that share the part of the prefix that has no accent.

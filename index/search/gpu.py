@@ -7,7 +7,7 @@ from typing import Any
 import faiss
 import numpy as np
 
-MOST_RESULTS = 2048  # a GPU index takes no larger k and no more probes in one call
+MOST_RESULTS = 2048  # a GPU index takes no larger k, and scans no more lists, in one call
 
 lock = threading.Lock()  # GPU indexes are not safe even for concurrent reads
 
@@ -17,6 +17,7 @@ def available() -> bool:
 
 
 def cloned(index: Any) -> Any:
+    """A copy of a CPU index on the first GPU."""
     options = faiss.GpuClonerOptions()
     options.useFloat16 = True  # look-up tables
     return faiss.index_cpu_to_gpu(_resources(), 0, index, options)

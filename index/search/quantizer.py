@@ -17,15 +17,19 @@ SAMPLE_A_LIST = 32
 LEAST_SAMPLE = 20_000
 _VARIANCE_KEPT = 0.9
 _LEAST_CODED = 128  # dimensions; fewer save nothing, and lose faces that are unlike most of the gallery
-_HELD_OUT = 32  # one face in so many, to learn how far from a centroid faces usually lie
-_REMOTE_SPREADS, _REMOTE_LISTS = 2.5, 4
-_LEAST_MEMBERS = 4  # of a list in the sample; a centroid of fewer would be one person's vector, beyond erasure
+_HELD_OUT = 32  # every 32nd face is held out, to learn how far from a centroid faces usually lie
+_REMOTE_SPREADS = 2.5  # a face is remote if it scores this many deviations below the median with its centroid
+_REMOTE_LISTS = 4  # that a remote face is stored in
+# Sample faces in a list. A centroid of fewer faces would be one person's vector, which no erasure could remove.
+_LEAST_MEMBERS = 4
 _LISTS_RESCORED = 16  # in finding the nearest of many lists
 _ROUNDS = 4  # of k-means; faces form no tight clusters, so more gain nothing
 
 
 @dataclass(frozen=True)
 class Quantizer:
+    """Projects vectors, assigns them to inverted lists, and holds the codebooks that encode their residuals."""
+
     mean: Floats  # (dimension,)
     axes: Floats  # (dimension, coded)
     centroids: Floats  # (lists, coded), all of one length, so the inner product picks the nearest
@@ -42,6 +46,7 @@ class Quantizer:
             np.savez(file, **{field.name: getattr(self, field.name) for field in fields(self)})
 
     def project(self, vectors: Floats) -> Floats:
+        """Centre the vectors, project them onto the coded axes, and scale them to unit length."""
         return _projected(vectors, self.mean, self.axes)
 
     def assign(self, projected: Floats) -> Ints:
@@ -49,7 +54,10 @@ class Quantizer:
         return _nearest(self._assigner, projected)
 
     def further_lists(self, projected: Floats, nearest: Ints) -> tuple[Ints, Ints]:
-        """Rows, and more lists to store each in. A face unlike most of the gallery would be missed in just one."""
+        """The extra lists of remote faces, as parallel arrays of row numbers and list numbers.
+
+        A face unlike most of the gallery would be missed if it were stored in its nearest list only.
+        """
         remote = np.flatnonzero(np.einsum("ij,ij->i", projected, self.centroids[nearest]) < self.remote)
         lists = self.probe(projected[remote], _REMOTE_LISTS)[1]
         further = lists != nearest[remote, None]
@@ -81,7 +89,10 @@ class Quantizer:
 
 
 def train(first: Floats, more: Iterable[Floats], lists: int) -> tuple[Quantizer, float]:
-    """Fit the projection to one sample and the rest to a larger one. Also returns the lists' imbalance."""
+    """Fit the projection to the sample `first`, and the centroids and codebooks to the larger sample `more`.
+
+    Also returns the lists' imbalance.
+    """
     random = np.random.default_rng(0)
     mean = first.mean(axis=0)
     axes = _principal_axes(first - mean, random)
@@ -101,13 +112,13 @@ def train(first: Floats, more: Iterable[Floats], lists: int) -> tuple[Quantizer,
         centroids = _unit(sums)
 
     some = random.permutation(len(sample))[:LEAST_SAMPLE]
-    # At their members' mean length along them, centroids leave the smallest residuals.
+    # Residuals are smallest when the centroids are as long as their members' mean projection onto them.
     centroids *= np.einsum("ij,ij->i", sample[some], centroids[nearest[some]]).mean()
     codec = faiss.ProductQuantizer(sample.shape[1], SUBQUANTIZERS, 4)
     codec.train(sample[some] - centroids[nearest[some]])
-    low, usual = np.quantile(
-        np.einsum("ij,ij->i", unseen, centroids[_nearest(_assigner_for(centroids), unseen)]), [0.16, 0.5]
-    )
+    unseen_nearest = _nearest(_assigner_for(centroids), unseen)
+    unseen_scores = np.einsum("ij,ij->i", unseen, centroids[unseen_nearest])
+    low, usual = np.quantile(unseen_scores, [0.16, 0.5])  # one standard deviation apart
     remote = float(usual - _REMOTE_SPREADS * (usual - low))
     quantizer = Quantizer(mean, axes, centroids, faiss.vector_to_array(codec.centroids), remote)
     return quantizer, imbalance(np.bincount(nearest, minlength=lists))
@@ -147,6 +158,7 @@ def _flat(centroids: Floats) -> Any:
 
 
 def _assigner_for(centroids: Floats) -> Any:
+    """A FAISS index that finds a vector's nearest centroid: approximately, if there are many and no GPU."""
     if gpu.available():
         return gpu.cloned(_flat(centroids))
     if len(centroids) <= FLAT_ASSIGNMENT_LISTS:

@@ -13,16 +13,21 @@ from schemas.tables import HITS
 
 
 class Ranking(NamedTuple):
+    """Each query's best scores and their row numbers."""
+
     scores: Floats  # (queries, k)
     rows: Ints
 
     def reaching(self, least: float) -> "Ranking":
+        """This ranking, with the entries that score below `least` turned into padding."""
         short = self.scores < least
-        return Ranking(np.where(short, -np.inf, self.scores), np.where(short, -1, self.rows)) if short.any() else self
+        if not short.any():
+            return self
+        return Ranking(np.where(short, -np.inf, self.scores), np.where(short, -1, self.rows))
 
 
 def best(scores: Floats, rows: Ints, k: int) -> Ranking:
-    """The k best of each line; entries whose row is -1 do not count."""
+    """The k best entries for each query. Entries whose row is -1 do not count."""
     if missing := max(0, k - rows.shape[1]):
         padding = (0, 0), (0, missing)
         scores, rows = np.pad(scores, padding), np.pad(rows, padding, constant_values=-1)
@@ -33,13 +38,13 @@ def best(scores: Floats, rows: Ints, k: int) -> Ranking:
 
 
 def merged(rankings: Sequence[Ranking], firsts: Iterable[int], k: int) -> Ranking:
-    """One ranking from several, whose rows are numbered from these firsts."""
+    """Merge rankings of the same queries. `firsts` has the offset that is added to each ranking's row numbers."""
     rows = [np.where(part.rows < 0, -1, part.rows + first) for part, first in zip(rankings, firsts, strict=False)]
     return best(np.hstack([part.scores for part in rankings]), np.hstack(rows), k)
 
 
 def exact(queries: Floats, blocks: Iterable[tuple[Floats, Ints]], k: int) -> Ranking:
-    """Compare the queries with every vector of every block; each comes with its row numbers."""
+    """Compare the queries with every vector. A block is some vectors and their row numbers."""
     ranking = best(np.empty((len(queries), 0), np.float32), np.empty((len(queries), 0), np.int64), k)
     for vectors, rows in blocks:
         if len(rows):
@@ -50,7 +55,7 @@ def exact(queries: Floats, blocks: Iterable[tuple[Floats, Ints]], k: int) -> Ran
 
 @dataclass(frozen=True)
 class Neighbours:
-    """A ranking that carries its faces: `ranking.rows` number the rows of `faces`."""
+    """A ranking together with its faces: `ranking.rows` are row numbers in `faces`."""
 
     ranking: Ranking
     faces: pa.Table
@@ -58,22 +63,24 @@ class Neighbours:
 
     @classmethod
     def among(cls, ranking: Ranking, batches: Sequence[pa.RecordBatch], penalties: Callable[[Ints], Floats]) -> Self:
-        """For a ranking whose rows count through `batches`. Keeps only the faces that it names.
+        """Attach its faces to a ranking whose row numbers run through all `batches`. Only ranked faces are kept.
 
-        `penalties` is given their rows, in order.
+        `penalties` is called with the row numbers of those faces, in ascending order.
         """
         rows, at = np.unique(ranking.rows, return_inverse=True)
-        at = at.reshape(ranking.rows.shape) - (rows[0] < 0)
+        has_padding = rows[0] < 0
+        at = at.reshape(ranking.rows.shape) - has_padding  # padding stays -1, and faces count from 0
         firsts = np.cumsum([0, *map(len, batches)])
         bounds = np.searchsorted(rows, firsts)
-        parts = [
-            batches[b].take(rows[bounds[b] : bounds[b + 1]] - firsts[b])
-            for b in np.flatnonzero(np.diff(bounds)).tolist()
-        ]
+        parts = []
+        for batch in np.flatnonzero(np.diff(bounds)).tolist():
+            batch_rows = rows[bounds[batch] : bounds[batch + 1]]
+            parts.append(batches[batch].take(batch_rows - firsts[batch]))
         return cls(Ranking(ranking.scores, at), pa.Table.from_batches(parts, HITS), penalties(rows[rows >= 0]))
 
     @classmethod
     def merged(cls, parts: Sequence[Self], k: int) -> Self:
+        """The k best of several results for the same queries."""
         if len(parts) == 1:
             return parts[0]
         firsts = np.cumsum([0, *(len(part.faces) for part in parts)])

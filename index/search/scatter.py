@@ -16,6 +16,7 @@ _HELD_BYTES = 1 << 30  # of codes, in one process
 
 
 def upkeep_searcher(view: View, run: MapFunction) -> Searcher:
+    """A searcher that loads the shards into this process if they fit, and otherwise searches them through `run`."""
     shards = view.snapshot.release.shards
     parts = list(in_parts_of(shards, [shard.memory for shard in shards], _HELD_BYTES))
     return Searcher(view, _Scattered(view, run, parts) if len(parts) > 1 else None)
@@ -23,6 +24,8 @@ def upkeep_searcher(view: View, run: MapFunction) -> Searcher:
 
 @dataclass(frozen=True)
 class _Scattered:
+    """Shards that are opened anew for each search, one part in each task."""
+
     view: View
     run: MapFunction
     parts: list[list[Shard]]

@@ -19,10 +19,11 @@ from schemas.readability import Readability
 from schemas.results import FaceResult, Hit
 
 _FIRST_MATCHES = 64
-_MORE = 8  # times as many faces are fetched when the last fetch did not settle the answer
-_MOST_FETCHED = 4096  # for one probe, to get past poor faces
+_MORE = 8  # the factor by which a fetch grows when the last fetch did not settle the answer
+_MOST_FETCHED = 4096  # faces for one probe, to get past poor faces
+_FETCHED_AT_ONCE = 1 << 20  # faces, over all the probes that fetch more
 _DEMOTED = 0.1  # a stored face with a larger penalty is ranked by its score less that penalty
-_LAST = 10  # a penalty that ranks a face behind all readable ones, and still in order with its like
+_LAST = 10  # caps an infinite penalty: unreadable faces rank behind all others, but still in order of score
 
 
 class Shards(Protocol):
@@ -32,7 +33,7 @@ class Shards(Protocol):
 
 
 class _Judged(NamedTuple):
-    """Each probe's faces in the order of its hits, as (probes, faces). Short lines end in row -1."""
+    """Each probe's faces in the order of its hits, as (probes, faces). A probe with fewer is padded with row -1."""
 
     scores: Floats
     rows: Ints  # of `faces`
@@ -41,7 +42,7 @@ class _Judged(NamedTuple):
     faces: pa.Table
 
     def columns(self, chosen: Ints) -> "_Judged":
-        """`chosen` is the same for all probes, or has a line for each."""
+        """Select or reorder each probe's faces. `chosen` is (places,) for all probes alike, or (probes, places)."""
         at = np.arange(len(self.rows))[:, None], chosen
         return _Judged(self.scores[at], self.rows[at], self.matches[at], self.demoted[at], self.faces)
 
@@ -56,7 +57,7 @@ class _Judged(NamedTuple):
 
 
 class Searcher:
-    """Never changes, so it is safe to use from several threads."""
+    """Searches one snapshot. It is immutable, so it is safe to use from several threads."""
 
     def __init__(self, view: View, shards: Shards | None = None, matcher: Matcher | None = None) -> None:
         """`shards` searches the release's shards if they are not to be loaded into this process."""
@@ -74,14 +75,14 @@ class Searcher:
         later._died = distinct(self._died, died)
         if view.snapshot.fingerprint == self.snapshot.fingerprint:
             later.view, later.snapshot, later.matcher = view, view.snapshot, self.matcher.after(view)
-            news = View(view.objects, view.snapshot, died)  # no other death can concern a row this new
+            news = View(view.objects, view.snapshot, died)  # rows this new cannot be among the earlier dead
             later.tail = self.tail.after(faces_since(news, self.snapshot.next_serial), died)
-        else:  # it cannot take another model's faces, but must still lose its own
+        else:  # the model has changed: the new faces cannot be searched here, but dead faces must still go
             later.tail = self.tail.after([], died)
         return later
 
     def nearest(self, queries: Floats, k: int, only: Filter = EVERYTHING) -> Neighbours:
-        """By the cosine alone. `queries` are unit vectors of the gallery's dimension."""
+        """The k nearest faces by the cosine alone. `queries` are unit vectors of the gallery's dimension."""
         queries, readability = np.ascontiguousarray(queries, np.float32), self.matcher.readability
         parts = [self._shards.search(queries, k, only, self._died, readability)] if self._shards else []
         if len(self.tail) or not parts:
@@ -94,7 +95,8 @@ class Searcher:
         k = _FIRST_MATCHES
         while len(queries):
             results = self.search(queries, k, fpir, only)
-            for hit in sorted((hit for each in results for hit in each.hits if hit.match), key=lambda hit: hit.score):
+            matching = [hit for result in results for hit in result.hits if hit.match]
+            for hit in sorted(matching, key=lambda hit: hit.score):  # a face keeps this round's best score
                 hits[hit.face_id] = hit
             unfinished = [len(each.hits) == k and each.hits[-1].match for each in results]
             queries, k = queries[unfinished], _MORE * k
@@ -103,7 +105,10 @@ class Searcher:
     def search(
         self, queries: Floats, k: int, fpir: float, only: Filter = EVERYTHING, per_identity: bool = False
     ) -> list[FaceResult]:
-        """Each probe's matches come first, and then the other faces, with the poor ones moved down."""
+        """Up to k hits for each probe: first its matches, and then other faces, with poor faces moved down.
+
+        With `per_identity`, only the best face of each identity is a hit.
+        """
         if not len(queries):
             return []
         stated = self.matcher.threshold(fpir, self.snapshot.faces)
@@ -120,16 +125,18 @@ class Searcher:
         ]
 
     def _faces(self, queries: Floats, k: int, fetched: int, only: Filter, threshold: float) -> list[list[Hit]]:
-        """The first k of `fetched` faces. Probes for which poor faces took the places fetch more."""
+        """The first k of `fetched` faces for each probe. Where poor faces took those places, more are fetched."""
         judged, may_miss_matches = self._judged(queries, fetched, only, threshold)
         first = judged.columns(np.arange(k))
         hits = first.hits(only)
         is_full = judged.rows[:, -1] >= 0
         shows_poor = first.demoted.any(axis=1) & (fetched < _MORE * _MORE * k)
-        again = np.flatnonzero(is_full & (shows_poor | (may_miss_matches & ~first.matches[:, -1])))
-        if fetched < _MOST_FETCHED + k:
+        has_room_for_missed = may_miss_matches & ~first.matches[:, -1]
+        again = np.flatnonzero(is_full & (shows_poor | has_room_for_missed))
+        if len(again) and fetched < _MOST_FETCHED + k:
             more = min(_MORE * fetched, _MOST_FETCHED + k)
-            for part in np.array_split(again, 1 + len(again) * more // (1 << 20)) if len(again) else ():
+            part_count = 1 + len(again) * more // _FETCHED_AT_ONCE
+            for part in np.array_split(again, part_count):
                 for probe, its_hits in zip(part, self._faces(queries[part], k, more, only, threshold), strict=True):
                     hits[probe] = its_hits
         return hits
@@ -145,7 +152,9 @@ class Searcher:
                 firsts.setdefault(place if identity is None else identity, place)
             best = judged.columns(np.array(list(firsts.values())[:k], np.int64))
             crowded_out = best.demoted.any() or (may_miss_matches and not best.matches.all())
-            if len(rows) < fetched or (len(firsts) >= k and not (crowded_out and fetched < _MOST_FETCHED)):
+            exhausted = len(rows) < fetched
+            worth_more = crowded_out and fetched < _MOST_FETCHED
+            if exhausted or (len(firsts) >= k and not worth_more):
                 return best.hits(only)[0]
             fetched *= _MORE
 
@@ -163,5 +172,6 @@ class Searcher:
         judged = _Judged(scores, rows, matches, demoted, found.faces)
         if stored.any():
             merit = stretch(scores) - np.where(demoted, np.minimum(stored, _LAST), 0)
+            # The last key leads: faces before padding, matches before the rest, then by merit, then by score.
             judged = judged.columns(np.lexsort((-scores, -merit, ~matches, rows < 0), axis=1))
         return judged, may_miss_matches

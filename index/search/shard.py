@@ -35,11 +35,13 @@ _BLOCK_VALUES = 1 << 22  # of vectors, turned into float32 at a time
 
 
 def batches_in(view: View, stretches: Iterable[Stretch]) -> Iterator[Batch]:
+    """The searchable faces in these stretches of the face table, with their vectors."""
     for rows in view.searchable(stretches, [*HITS.names, "embedding"]):
         yield rows.select(HITS.names), vectors_of(rows, view.snapshot.recipe.dimension)
 
 
 def shard_faces(objects: Objects, shard: Shard) -> pa.Table:
+    """A shard's `rows` file, memory-mapped."""
     with _reading(objects):
         return pa.ipc.open_file(pa.memory_map(str(local_blob(objects, shard.rows)))).read_all()
 
@@ -51,11 +53,12 @@ def verify(objects: Objects, blobs: Iterable[Blob]) -> None:
 
 
 def live_counts(objects: Objects, dead: Ints, shards: Sequence[Shard], run: MapFunction) -> list[int]:
+    """How many faces of each shard are not among the `dead` serials."""
     return list(run(partial(_count_live, objects, dead), shards)) if len(dead) else [shard.faces for shard in shards]
 
 
 def _count_live(objects: Objects, dead: Ints, shard: Shard) -> int:
-    """Damage here could pass a dead row for a live one, and a purge would then leave it."""
+    """The file is verified first: damage could make a dead row look live, and a purge would then leave that row."""
     verify(objects, [shard.rows])
     return int(live_rows(shard_faces(objects, shard), dead).sum())
 
@@ -83,18 +86,24 @@ class OpenShard:
         return live_rows(self.faces, dead)
 
     def vectors(self, rows: Ints) -> Floats:
+        """The float32 vectors of these rows."""
         vectors: Floats = self._half.decode(self._records["vector"][rows])
-        if not vectors[vectors[:, 0] == 0].any(axis=1).all():  # zeroed blocks are the usual damage, and cheap to see
+        # Zeroed blocks are the usual damage, and cheap to detect.
+        starting_with_zero = vectors[vectors[:, 0] == 0]
+        if not starting_with_zero.any(axis=1).all():
             raise _damaged(self._objects)
         return vectors
 
     def blocks(self, rows: Ints) -> Iterator[tuple[Floats, Ints]]:
-        return ((self.vectors(part), part) for part in self._passing(rows))
+        """The vectors of these rows, a block at a time, each block with its row numbers."""
+        return ((self.vectors(part), part) for part in self._in_blocks(rows))
 
     def records(self, rows: Ints) -> Iterator[tuple[np.ndarray, Ints]]:
-        return ((self._records[part], part) for part in self._passing(rows))
+        """Like `blocks`, but yields the stored records without decoding them."""
+        return ((self._records[part], part) for part in self._in_blocks(rows))
 
-    def _passing(self, rows: Ints) -> Iterator[Ints]:
+    def _in_blocks(self, rows: Ints) -> Iterator[Ints]:
+        """Split the rows into blocks. A long pass releases the mapped pages after each block."""
         step = _BLOCK_VALUES // self._half.d
         for at in range(0, len(rows), step):
             yield rows[at : at + step]
@@ -109,8 +118,10 @@ class OpenShard:
             return scan(self._on_gpu, projected, lists, count, gpu.MOST_RESULTS).rows
 
     def rescored(self, queries: Floats, rows: Ints, k: int) -> Ranking:
+        """The k best of each query's candidate `rows`, by their exact scores."""
         rows = np.sort(rows, axis=1)
-        rows[:, 1:][rows[:, 1:] == rows[:, :-1]] = -1  # a face can be in several lists
+        repeated = rows[:, 1:] == rows[:, :-1]  # a face can be in several lists
+        rows[:, 1:][repeated] = -1
         scores = np.empty(rows.shape, np.float32)
         step = max(1, _BLOCK_VALUES // 16 // (rows.shape[1] * self._half.d))  # stays in the processor's cache
         for at in range(0, len(rows), step):
@@ -120,12 +131,13 @@ class OpenShard:
         return best(scores, rows, k)
 
     def without(self, rows: Ints, dead: Ints, allowed: Mask | None) -> Ints:
-        """`rows`, with -1 for those that are dead or not allowed."""
+        """`rows`, with -1 in place of each row that is dead or not allowed."""
         if len(dead):
             rows = np.where(among(self._records["serial"][rows], dead), -1, rows)
         return rows if allowed is None else np.where(allowed[rows], rows, -1)
 
     def search_exactly(self, queries: Floats, k: int, dead: Ints, allowed: Mask | None = None) -> Ranking:
+        """Compare the queries with every live, allowed face. A shard without codes caches its decoded vectors."""
         if allowed is not None:
             rows = self.without(np.flatnonzero(allowed), dead, None)
             return exact(queries, self.blocks(rows[rows >= 0]), k)
@@ -165,6 +177,7 @@ def _damaged(objects: Objects) -> DamagedIndexError:
 
 
 def record_type(dimension: int) -> np.dtype[np.void]:
+    """One record of the `vectors` file: a serial and the bytes of a float16 vector."""
     return np.dtype([("serial", "<i8"), ("vector", np.uint8, 2 * dimension)])
 
 

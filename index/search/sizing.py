@@ -26,11 +26,12 @@ _SHARE_AT_4096_LISTS = 0.3
 
 
 def shard_size_for(faces: int) -> int:
+    """The default limit on the faces in one shard, for a gallery of this size."""
     return min(32_000_000, max(5_000_000, faces // 16))
 
 
 def lists_for(faces: int, shard_size: int) -> int:
-    """A power of two, at most 6 * sqrt(faces), or 0 for exact search."""
+    """The number of inverted lists: a power of two, at most 6 * sqrt(faces), or 0 for exact search."""
     if faces < EXACT_BELOW:
         return 0
     shard_faces = faces / math.ceil(faces / shard_size)
@@ -43,17 +44,20 @@ def index_bytes(faces: int, lists: int, shards: int) -> int:
 
 
 def fits(size: int, memory: int) -> bool:
+    """Whether codes of `size` bytes may be loaded on a machine with `memory` bytes."""
     return size <= _USABLE_MEMORY * memory
 
 
 def plan_for(faces: int, dimension: int, memory: int, cores: int, shard_size: int | None = None) -> Plan:
-    """For nodes that each have this much memory, in bytes, and this many cores."""
+    """Estimate an index's layout, size and speed, on nodes that each have `memory` bytes and `cores` cores."""
     if not shard_size:
         shard_size = min(shard_size_for(faces), int(_USABLE_MEMORY * memory / index_bytes(1, 0, 0) / 1.2))
     shards = math.ceil(faces / shard_size)
     lists = lists_for(faces, shard_size)
     ram = index_bytes(faces, lists, shards) if lists else faces * dimension * 4
-    nodes = math.ceil(shards / max(1, int(_USABLE_MEMORY * memory / (ram / shards))))
+    shards_a_node = max(1, int(_USABLE_MEMORY * memory / (ram / shards)))
+    nodes = math.ceil(shards / shards_a_node)
+    # A query's work, relative to scanning the code of every face.
     share = min(1.0, _SHARE_AT_4096_LISTS * (4096 / lists) ** 0.1) if lists else dimension / CODE_BYTES
     return Plan(
         faces=faces,

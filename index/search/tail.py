@@ -20,14 +20,16 @@ _BLOCK_FACES = 1 << 15  # so that a change copies little of a long tail
 
 
 class Tail:
-    """Immutable: a later tail shares the blocks that have not changed."""
+    """Faces and their vectors in memory, in blocks. Immutable: a later tail shares the unchanged blocks."""
 
     def __init__(self, blocks: Iterable[Batch]) -> None:
         self._blocks: list[Batch] = []
         for faces, vectors in blocks:
+            # Absorb the preceding block while it is at most twice this size and the two fit in one block.
             while self._blocks and len(self._blocks[-1][0]) <= min(2 * len(faces), _BLOCK_FACES - len(faces)):
-                before = self._blocks.pop()
-                faces, vectors = pa.concat_tables([before[0], faces]), np.concatenate([before[1], vectors])
+                earlier_faces, earlier_vectors = self._blocks.pop()
+                faces = pa.concat_tables([earlier_faces, faces])
+                vectors = np.concatenate([earlier_vectors, vectors])
             if len(faces):
                 self._blocks.append((faces.combine_chunks(), vectors))
 
@@ -35,6 +37,7 @@ class Tail:
         return sum(len(faces) for faces, _ in self._blocks)
 
     def after(self, new: Sequence[Batch], died: Ints) -> Self:
+        """A tail with the `new` faces added and the serials in `died` removed."""
         blocks = [*self._blocks, *new]
         return type(self)(_only(block, live_rows(block[0], died)) for block in blocks)
 
@@ -49,6 +52,7 @@ class Tail:
 
 
 def faces_since(view: View, serial: int) -> list[Batch]:
+    """The searchable faces from this serial on, with their vectors."""
     return list(batches_in(view, view.stretches(serial)))
 
 

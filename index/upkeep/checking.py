@@ -25,20 +25,20 @@ _COUNTED: dict[TableName, list[str]] = {
 
 
 def check_gallery(objects: Objects, run: MapFunction) -> CheckSummary:
-    stored = [
-        int(found[1]) for entry in objects.entries("log/") if (found := re.fullmatch(r"log/(\d+)\.json", entry.key))
-    ]
-    if not stored:
+    """Verify the log, then the files, then the counts. A stage runs only if the earlier stages found no problem."""
+    commits = sum(1 for entry in objects.entries("log/") if re.fullmatch(r"log/\d+\.json", entry.key))
+    if not commits:
         Log(objects).require()
     with ExitStack() as stack:
         try:
             view = stack.enter_context(View.held(objects))
             _require_same_replay(Log(objects), view.snapshot)
         except GalleryError as error:
-            return CheckSummary(ok=False, problems=[str(error)], commits=len(stored), files=0)
+            return CheckSummary(ok=False, problems=[str(error)], commits=commits, files=0)
         snapshot = view.snapshot
         problems = list(filter(None, run(partial(_fault, objects), snapshot.blobs)))
-        if problems:  # where no lease could be written, files that were replaced and deleted meanwhile are no damage
+        if problems:
+            # If no lease could be written, a cleanup may have replaced and deleted files meanwhile. That is no damage.
             names = {blob.name for blob in Log(objects).require().blobs}
             problems = [problem for problem in problems if any(name in problem for name in names)]
         else:
@@ -47,7 +47,7 @@ def check_gallery(objects: Objects, run: MapFunction) -> CheckSummary:
 
 
 def _require_same_replay(log: Log, opened: Snapshot) -> None:
-    """Every commit, with no checkpoint, must lead to the snapshot that readers open."""
+    """Replaying every commit, without the checkpoint, must lead to the snapshot that readers open."""
     snapshot = Snapshot.model_validate({"recipe": log.commit(1).change.recipe})
     for commit in map(log.commit, range(1, opened.version + 1)):
         snapshot = snapshot.after(commit.change, commit.format)
@@ -62,6 +62,7 @@ def _fault(objects: Objects, blob: Blob) -> str | None:
 
 
 def _miscounts(view: View) -> Iterator[str]:
+    """A message for each count in the log that the tables or the index contradict."""
     snapshot, release = view.snapshot, view.snapshot.release
     counts: Counter[str] = Counter()
     for table, columns in _COUNTED.items():

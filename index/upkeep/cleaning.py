@@ -34,9 +34,10 @@ def clean(
     pack: PoorRegions | None = None,
     confirmed: bool = False,
 ) -> CleanupSummary:
-    """`pack` has the poor regions of the gallery's pack, if the gallery lacks them.
+    """Run every step of a cleanup. If the disk is full, delete unused files and try once more.
 
-    `confirmed` lets retention erase a large share of the identities.
+    `pack` has the poor regions of the gallery's pack, if the gallery lacks them. `confirmed` lets retention erase a
+    large share of the identities.
     """
     summary = CleanupSummary()
     steps = partial(_steps, objects, run, same_picture, settings, pack, confirmed, summary)
@@ -50,7 +51,7 @@ def clean(
         return summary
     except DiskFullError as error:
         deleted = summary.files_deleted + make_room(objects, settings.grace)
-        advice = "Free some room" + ", or add --grace 0s" * bool(settings.grace)
+        advice = "Free some room, or add --grace 0s" if settings.grace else "Free some room"
         raise DiskFullError(
             f"{str(error).splitlines()[0]}\n"
             f"Cleanup deleted {deleted:,} unused file(s), which is not enough to finish. {advice}."
@@ -71,9 +72,10 @@ def _steps(
         if settings.unseen_for is not None:
             retained = erase_unseen(job, settings.unseen_for, confirmed)
             summary.identities_removed, summary.retention_withheld = retained
-        # A crowd's centre is a mean of ten faces, of which an erased one may have been part.
+        # A crowd's centre is a mean of ten faces, which may have included a face that has since been erased.
         last = job.head.calibration
-        recalibrate(job, True, pack, force=bool(last and last.erased < job.head.erased))
+        erased_since = last is not None and last.erased < job.head.erased
+        recalibrate(job, True, pack, force=erased_since)
         if job.head.swept < job.head.erased:  # the examination can take long, and an erasure should not wait for it
             _reclaim(job, run, settings, summary)
         if job.head.faces >= EXACT_BELOW:  # or each new face would be compared with the whole tail
@@ -85,6 +87,7 @@ def _steps(
 
 
 def _reclaim(job: Job, run: MapFunction, settings: Settings, summary: CleanupSummary) -> None:
+    """Free space: merge small files, rewrite the files that hold dead rows, and delete unused files."""
     summary.files_merged += compact(job, fan_in=2)
     rewritten = purge(job, run, settings.shard_size)
     summary.files_rewritten += rewritten["files"]
@@ -98,10 +101,10 @@ def _reclaim(job: Job, run: MapFunction, settings: Settings, summary: CleanupSum
 def rehearse(
     objects: Objects, same_picture: SamePicture, settings: Settings, pack: PoorRegions | None, confirmed: bool
 ) -> CleanupSummary:
-    """The very same steps, with all that they write kept in a temporary folder."""
+    """A dry run: the same steps as `clean`, with all that they write kept in a temporary folder."""
     with tempfile.TemporaryDirectory(prefix="facedex-") as scratch:
         overlay = Overlay(objects, Path(scratch))
         for holder, lease in leases.read_leases(overlay).items():
             if lease.reader and not leases.is_abandoned(lease):
-                overlay.delete(leases.lease_key(holder))  # it would have followed a real run
+                overlay.delete(leases.lease_key(holder))  # in a real run, this reader would move to the new snapshots
         return clean(overlay, map, same_picture, settings, pack, confirmed).model_copy(update={"dry_run": True})

@@ -24,14 +24,15 @@ from schemas.arrays import Floats, Ints
 from schemas.log import Snapshot
 
 _NEIGHBOURS = 8
-_LARGE_SET = 64  # of close vectors, which are found by hashing instead of searching
+_LARGE_SET = 64  # a larger set of near-identical vectors is found by hashing instead of searching
 _HASHINGS, _HASH_BITS = 4, 20
-_SERIES_STEPS = 4  # from pair to pair; a long film is cut into several series
-_LISTS = 32  # a copy lies in one of the first few
+_SERIES_STEPS = 4  # how far a series spreads from pair to pair; a long film is cut into several series
+_LISTS = 32  # scanned in a search; a copy lies in one of the nearest few lists
 
-# How far apart two vectors may be, as a share of the distance between strangers: when the photos then prove to be
-# one picture, and when they cannot be looked at. On LFW, the closest two different photos are 0.056 apart.
-_DISTANCE, _DISTANCE_ALONE = 0.15, 0.02
+# How far apart the vectors of copies may be, as a share of the distance between strangers.
+# On LFW, the closest two different photos are 0.056 apart.
+_DISTANCE = 0.15  # if the photos are then compared and prove to be one picture
+_DISTANCE_ALONE = 0.02  # if the photos cannot be compared
 _ROUNDING = 1e-5
 
 SamePicture = Callable[[Row, Row], bool | None]  # None if it cannot tell
@@ -39,26 +40,33 @@ _PAIRS = pa.schema([("a", pa.string()), ("b", pa.string()), ("score", pa.float32
 
 
 def likely_copies(searcher: Searcher, faces: pa.Table) -> pa.Table:
-    """Pairs of a new face and any other whose vectors are close enough to be copies."""
-    vectors, usual = vectors_of(faces, searcher.snapshot.recipe.dimension), _stranger_distance(searcher.snapshot)
-    # Thousands of all but equal vectors would each scan all the others. One searches, and the rest are paired with it.
+    """Pair each of the new `faces` with the faces whose vectors are close enough to be its copies."""
+    vectors = vectors_of(faces, searcher.snapshot.recipe.dimension)
+    usual = _stranger_distance(searcher.snapshot)
+    # Thousands of near-identical vectors would each scan all the others. So only the leader of such a set is searched
+    # for, and its followers are paired with the leader.
     leaders = _leaders(vectors, 1 - _DISTANCE_ALONE * usual)
-    asked, led = np.flatnonzero(leaders == np.arange(len(faces))), np.flatnonzero(leaders != np.arange(len(faces)))
+    is_leader = leaders == np.arange(len(faces))
+    asked, followers = np.flatnonzero(is_leader), np.flatnonzero(~is_leader)
+    ids = faces["face_id"]
+
     close = Filter(least_score=1 - _DISTANCE * usual, most_lists=_LISTS)
     found = searcher.nearest(vectors[asked], _NEIGHBOURS, close)
     scores, rows = found.ranking
-    ids = faces["face_id"]
-    searched = _pairs(
-        ids.take(asked[np.nonzero(rows >= 0)[0]]), found.faces["face_id"].take(rows[rows >= 0]), scores[rows >= 0]
-    )
-    with_leaders = _pairs(
-        ids.take(led), ids.take(leaders[led]), np.einsum("ij,ij->i", vectors[led], vectors[leaders[led]])
-    )
+    is_hit = rows >= 0
+    probe_ids = ids.take(asked[np.nonzero(is_hit)[0]])
+    searched = _pairs(probe_ids, found.faces["face_id"].take(rows[is_hit]), scores[is_hit])
+
+    leader_scores = np.einsum("ij,ij->i", vectors[followers], vectors[leaders[followers]])
+    with_leaders = _pairs(ids.take(followers), ids.take(leaders[followers]), leader_scores)
     return pa.concat_tables([searched, with_leaders])
 
 
 def _leaders(vectors: Floats, least_score: float) -> Ints:
-    """For each face in a large set of close vectors, the first of that set; for any other face, itself."""
+    """Each face's leader: the first face of its large set of close vectors, or else the face itself.
+
+    The sets are found by random-hyperplane hashing.
+    """
     leaders, random = np.arange(len(vectors)), np.random.default_rng(0)
     for _ in range(_HASHINGS):  # a plane that cuts a set in one round leaves it whole in another
         rows = np.flatnonzero(leaders == np.arange(len(vectors)))
@@ -80,25 +88,28 @@ def _pairs(ours: pa.ChunkedArray, theirs: pa.ChunkedArray, scores: Floats) -> pa
 
 
 def in_series(parts: Sequence[pa.Table]) -> pa.Table:
-    """Each pair once. Those of a series of shots come together, best first, so that each photo is opened once.
+    """Drop repeated pairs, and sort the rest by series and then best first, so that each photo is opened once.
 
-    Series keep the order of their first pairs, which keeps faces of the same files together.
+    A series is the pairs that are connected through shared faces, as in a burst of shots. Series keep the order of
+    their first pairs, which keeps faces of the same files together.
     """
     grouped = pa.concat_tables([_PAIRS.empty_table(), *parts]).group_by(["a", "b"], use_threads=False)
     pairs = grouped.aggregate([("score", "max")]).rename_columns(_PAIRS.names)
     ids = pa.chunked_array(pairs["a"].chunks + pairs["b"].chunks, pa.string()).dictionary_encode().combine_chunks()
-    ends, series = ids.indices.to_numpy().reshape(2, -1), np.arange(len(pairs))
+    ends = ids.indices.to_numpy().reshape(2, -1)  # (2, pairs): the numbers of each pair's two faces
+    # Label propagation: each pair takes the lowest series number among the pairs that share a face with it.
+    series = np.arange(len(pairs))
     for _ in range(_SERIES_STEPS):
         first = np.full(len(ids.dictionary), len(pairs))
         np.minimum.at(first, ends.ravel(), np.tile(series, 2))
         series = first[ends].min(axis=0)
-    order = [("series", "ascending"), *((name, "descending") for name in ("score", "a", "b"))]
+    order = [("series", "ascending"), ("score", "descending"), ("a", "descending"), ("b", "descending")]
     return pairs.append_column("series", pa.array(series)).sort_by(order)
 
 
 @dataclass(eq=False)
 class _Group:
-    """Faces that are copies of each other, with what it takes to judge a join at no cost that grows with them."""
+    """Faces that are copies of each other. The photos, identities and best face make a join cheap to judge."""
 
     members: list[Row]
     photos: set[str]
@@ -111,6 +122,7 @@ class _Group:
         return cls(members, {face["photo"] for face in members}, identities, min(members, key=copies.rank))
 
     def may_take(self, other: Self) -> bool:
+        """Whether the joined group would have at most one face of each photo, and at most one identity."""
         return self.photos.isdisjoint(other.photos) and len(self.identities | other.identities) <= 1
 
     def take(self, other: Self) -> None:
@@ -124,7 +136,7 @@ class _Group:
 
 
 def fold(pairs: pa.Table, same_picture: SamePicture, view: View) -> tuple[Edit, int]:
-    """Takes the pairs in their order, and counts the faces that become copies."""
+    """Join the groups of each pair that proves to be copies, in order. Also counts the faces that become copies."""
     draft = Draft(view)
     found = draft.faces(pairs["a"].to_pylist() + pairs["b"].to_pylist())
     named = [face for record, face in found if not record.deleted and not face["rejected"]]
@@ -132,7 +144,10 @@ def fold(pairs: pa.Table, same_picture: SamePicture, view: View) -> tuple[Edit, 
     stored_groups = defaultdict(list)
     for face_id, face in faces.items():
         stored_groups[copies.group_of(face) or face_id].append(face)
-    groups = {face["face_id"]: group for group in map(_Group.of, stored_groups.values()) for face in group.members}
+    groups: dict[str, _Group] = {}
+    for members in stored_groups.values():
+        group = _Group.of(members)
+        groups.update((face["face_id"], group) for face in members)
     readability, usual = Matcher.of(view).readability, _stranger_distance(view.snapshot)
 
     def are_copies(a: Row, b: Row) -> bool:
@@ -140,11 +155,12 @@ def fold(pairs: pa.Table, same_picture: SamePicture, view: View) -> tuple[Edit, 
         if distance > _DISTANCE:
             return False
         # An imported row can name any path, so only photos that an ingest has read are opened.
-        ours, theirs = (
-            record and record.row["content"] for record in (draft.record(a["photo"]), draft.record(b["photo"]))
-        )
-        if ours and theirs and ours != theirs and (seen := same_picture(a, b)) is not None:
-            return seen
+        records = draft.record(a["photo"]), draft.record(b["photo"])
+        ours, theirs = (record and record.row["content"] for record in records)
+        if ours and theirs and ours != theirs:
+            verdict = same_picture(a, b)
+            if verdict is not None:
+                return verdict
         # Poor faces of different people lie closer than other strangers do, so their copies must lie closer too.
         penalty = float(readability.penalties(np.stack([a["embedding"], b["embedding"]])).sum()) if readability else 0
         return distance <= max(_ROUNDING, _DISTANCE_ALONE * _stranger_distance(view.snapshot, penalty) / usual)
@@ -152,7 +168,7 @@ def fold(pairs: pa.Table, same_picture: SamePicture, view: View) -> tuple[Edit, 
     folded = 0
     for first, second in zip(pairs["a"].to_pylist(), pairs["b"].to_pylist(), strict=True):
         a, b = groups.get(first), groups.get(second)
-        # Comparing the best of each, not any two, keeps the frames of a film from chaining into one group.
+        # Comparing the groups' best faces, not any two, keeps the frames of a film from chaining into one group.
         if a and b and a is not b and a.may_take(b) and are_copies(a.best, b.best):
             smaller, larger = (a, b) if len(a.members) <= len(b.members) else (b, a)
             larger.take(smaller)
@@ -162,4 +178,6 @@ def fold(pairs: pa.Table, same_picture: SamePicture, view: View) -> tuple[Edit, 
 
 
 def _stranger_distance(snapshot: Snapshot, penalty: float = 0) -> float:
-    return 1 - math.tanh((snapshot.calibration or cautious(snapshot.recipe.model)).centre + penalty)
+    """The usual cosine distance between two different people's faces, whose penalties add up to `penalty`."""
+    calibration = snapshot.calibration or cautious(snapshot.recipe.model)
+    return 1 - math.tanh(calibration.centre + penalty)

@@ -14,7 +14,7 @@ from index.tables.parquet import ints, kept
 from index.tables.view import Stretch, View, holding
 from index.upkeep.duplicates import SamePicture, fold, in_series, likely_copies
 from index.upkeep.review import Review
-from schemas.log import Change, Examined
+from schemas.log import Change, Examined, Snapshot
 from schemas.summaries import CleanupSummary
 
 _MOST_SERIALS = 8_000_000  # in one run; a photo and each of its faces take one
@@ -25,6 +25,7 @@ _MOST_DOUBTED = 10_000
 
 
 def examine(job: Job, run: MapFunction, same_picture: SamePicture, summary: CleanupSummary) -> None:
+    """Fold the copies among the new faces, and review their identities and the identities that were in doubt before."""
     job.refresh()
     view, before = job.view, job.view.snapshot.examined
     until = min(view.snapshot.next_serial, before.covers + _MOST_SERIALS)
@@ -49,12 +50,21 @@ def examine(job: Job, run: MapFunction, same_picture: SamePicture, summary: Clea
         summary.duplicates_folded += job.apply(partial(fold, pairs, same_picture))
 
     examined = Examined(covers=until, doubted=tuple(sorted(set(review.doubted[:_MOST_DOUBTED]))))
-    if examined != before:  # a cleanup that got there first has left findings of its own, and nothing is skipped
-        job.publish(lambda head: Change(examined=examined) if head.examined == before else None)
+
+    def advance(head: Snapshot) -> Change | None:
+        if head.examined != before:
+            return None  # another cleanup got there first and stored its own findings, so no face is skipped
+        return Change(examined=examined)
+
+    if examined != before:
+        job.publish(advance)
 
 
 def _in_commits(pairs: pa.Table) -> Iterator[pa.Table]:
-    """A series is not cut, unless it is huge: each commit that adds to a group reads all of that group."""
+    """Split the pairs into parts of one commit each.
+
+    A series stays in one part unless it is huge, since each commit that adds to a group reads all of that group.
+    """
     series, start = ints(pairs, "series"), 0
     while start < len(pairs):
         last = series[min(len(pairs), start + _PAIRS_AT_ONCE) - 1]
@@ -64,6 +74,7 @@ def _in_commits(pairs: pa.Table) -> Iterator[pa.Table]:
 
 
 def _new_faces(view: View, since: int, until: int, at_once: int) -> Iterator[pa.Table]:
+    """The searchable faces with serials from `since` up to `until`, in tables of about `at_once` rows."""
     stretches = [stretch for stretch in view.stretches(since) if stretch.file.serials.start < until]
     held: list[pa.Table] = []
     for rows in view.searchable(stretches, ["face_id", "identity", "embedding"]):
@@ -76,6 +87,7 @@ def _new_faces(view: View, since: int, until: int, at_once: int) -> Iterator[pa.
 
 
 def _doubted_identities(view: View) -> Iterator[str]:
+    """The present identities of the faces that the last review had doubts about."""
     doubted = np.array(view.snapshot.examined.doubted, np.int64)
     stretches = [Stretch(file, range(file.rows), 0) for file in holding(view.snapshot.table("faces"), doubted)]
     for rows in view.searchable(stretches, ["identity"]):

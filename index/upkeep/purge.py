@@ -18,22 +18,26 @@ from schemas.arrays import Ints
 from schemas.errors import DamagedIndexError
 from schemas.log import Change, Purge, Shard, Snapshot, TableFile
 
-# Every dead row goes after an erasure, since the person may be in older rows too. Otherwise a gallery that is
-# dear to rewrite gets that only so often, and in between loses just the files that are much dead.
+# A thorough purge removes every dead row. It always follows an erasure, since the person may be in older rows too.
+# Otherwise a gallery that is expensive to rewrite is purged thoroughly only at intervals, and in between only the
+# files with a large share of dead rows are rewritten.
 _CHEAP_BYTES = 1 << 30
 _THOROUGH_EVERY = 7 * 86400
 _FILES_A_TASK = 8
 
 
 def purge(job: Job, run: MapFunction, shard_size: int | None) -> Counter[str]:
-    """Counts the `files` and `shards` that it rewrote."""
+    """Rewrite the files and shards that hold dead rows, and count them as `files` and `shards`.
+
+    A thorough purge repeats until no file holds a row that was dead at its start, and then forgets those rows.
+    """
     job.refresh()
     start, dead = job.view.snapshot, job.view.dead
     counts: Counter[str] = Counter()
     if not len(dead) and start.erased <= start.purge.covers:
         return counts
-    most_dead = 0 if _is_due(start) else MOST_DEAD
-    clean: set[str] = set()
+    most_dead = 0 if _thorough_is_due(start) else MOST_DEAD
+    clean: set[str] = set()  # names of the files that this purge need not look at again
 
     def forget_dead(head: Snapshot) -> Change | None:
         if _unchecked_files(head, dead, clean) or _unchecked_shards(head, clean):
@@ -49,13 +53,16 @@ def purge(job: Job, run: MapFunction, shard_size: int | None) -> Counter[str]:
         counts["files"] += _purge_files(job, run, dead, most_dead, clean)
         job.refresh()
         shards = _unchecked_shards(job.head, clean)
-        # Against the rows that were dead at the start: on a busy gallery, newer deaths would never stop coming.
-        shares = [1 - live / shard.faces for shard, live in zip(shards, _live(job, dead, shards, run), strict=True)]
-        clean.update(shard.rows.name for shard, share in zip(shards, shares, strict=True) if not share)
-        if stale := sum(share > most_dead for share in shares):
+        # Only the rows that were dead at the start count: on a busy gallery, newer deaths would never stop coming.
+        live = _live(job, dead, shards, run)
+        dead_shares = [1 - faces / shard.faces for shard, faces in zip(shards, live, strict=True)]
+        clean.update(shard.rows.name for shard, share in zip(shards, dead_shares, strict=True) if not share)
+        if stale := sum(share > most_dead for share in dead_shares):
             build_release(job, run, shard_size=shard_size, most_dead=most_dead)
             counts["shards"] += stale
-        if most_dead or job.publish(forget_dead):
+        if most_dead:  # only a thorough purge may forget the dead rows
+            return counts
+        if job.publish(forget_dead):
             return counts
         job.refresh()
 
@@ -64,10 +71,10 @@ def _live(job: Job, dead: Ints, shards: list[Shard], run: MapFunction) -> list[i
     try:
         return live_counts(job.objects, dead, shards, run)
     except DamagedIndexError:
-        return [0] * len(shards)  # so they are handed to a build, which meets the damage and repairs it
+        return [0] * len(shards)  # the shards then go to a build, which meets the damage and repairs it
 
 
-def _is_due(snapshot: Snapshot) -> bool:
+def _thorough_is_due(snapshot: Snapshot) -> bool:
     return (
         snapshot.erased > snapshot.purge.covers
         or sum(blob.size for blob in snapshot.blobs) < _CHEAP_BYTES
@@ -84,6 +91,7 @@ def _unchecked_shards(snapshot: Snapshot, clean: set[str]) -> list[Shard]:
 
 
 def _purge_files(job: Job, run: MapFunction, dead: Ints, most_dead: float, clean: set[str]) -> int:
+    """Rewrite and commit the table files whose share of dead rows exceeds `most_dead`, and count them."""
     files = _unchecked_files(job.view.snapshot, dead, clean)
     parts = run(partial(_purged, job.view, job.id, dead, most_dead), list(in_parts(files, _FILES_A_TASK)))
     outcomes = dict(zip(files, (outcome for part in parts for outcome in part), strict=True))
@@ -94,12 +102,11 @@ def _purge_files(job: Job, run: MapFunction, dead: Ints, most_dead: float, clean
     def swap(head: Snapshot) -> Change | None:
         for file in set(replaced) - set(head.files):  # another job has merged it
             del replaced[file]
+        if not replaced:
+            return None
         added = tuple(file for new in replaced.values() for file in new)
-        return (
-            job.derived(Change(added=added, removed=tuple(file.name for file in replaced), rewrites=True))
-            if replaced
-            else None
-        )
+        removed = tuple(file.name for file in replaced)
+        return job.derived(Change(added=added, removed=removed, rewrites=True))
 
     job.publish(swap)
     return len(replaced)
@@ -110,5 +117,8 @@ def _purged(
 ) -> list[list[TableFile] | None]:
     """What replaces each file, or None if it stays."""
     view.require_lease(job)
-    stale = (among(serials_in(view.objects, [file]), dead).mean() > most_dead for file in files)
-    return [rewritten(view, job, [file]) if is_stale else None for file, is_stale in zip(files, stale, strict=True)]
+    replacements: list[list[TableFile] | None] = []
+    for file in files:
+        dead_share = among(serials_in(view.objects, [file]), dead).mean()
+        replacements.append(rewritten(view, job, [file]) if dead_share > most_dead else None)
+    return replacements

@@ -15,17 +15,19 @@ from index.tables.view import View
 from schemas.errors import UnconfirmedError
 
 _IDENTITIES_AT_ONCE = 1000
-_SUSPECT_SHARE, _SUSPECT_COUNT = 0.2, 5  # more than both looks like a wrong clock or a lost audit log
+_SUSPECT_SHARE, _SUSPECT_COUNT = 0.2, 5  # exceeding both suggests a wrong clock or a lost audit log
 
 
 class Unseen(NamedTuple):
+    """The identities that have not been enrolled, labelled or matched since `cutoff`."""
+
     identities: list[str]
     others: int  # how many identities were seen
     cutoff: datetime
 
 
 def erase_unseen(job: Job, unseen_for: timedelta, confirmed: bool) -> tuple[int, str | None]:
-    """How many identities were erased, and why some were not."""
+    """Erase the unseen identities. Returns how many were erased, and the reason if any were kept."""
     job.refresh()
     unseen = unseen_identities(job.view, unseen_for)
     count = len(unseen.identities)
@@ -35,15 +37,21 @@ def erase_unseen(job: Job, unseen_for: timedelta, confirmed: bool) -> tuple[int,
             f"{unseen.cutoff:%Y-%m-%d %H:%M} UTC. That is over a fifth, so none was erased."
         )
 
-    audit, expendable, removed, shared = AuditLog(job.objects), frozenset(unseen.identities), 0, 0
+    audit = AuditLog(job.objects)
+    expendable = frozenset(unseen.identities)
+    removed = shared = 0
     waiting = list(in_parts(unseen.identities, _IDENTITIES_AT_ONCE))
     while waiting:
         names = waiting.pop()
         try:
             erased = erase(job, Target(names, confirmed=confirmed, expendable=expendable, unseen_since=unseen.cutoff))
-        except UnconfirmedError:  # halved until the identities that stand in the way are alone
-            shared += len(names) == 1
-            waiting += [names[: len(names) // 2], names[len(names) // 2 :]] if len(names) > 1 else []
+        except UnconfirmedError:
+            # An identity here shares a photo with an identity that was seen. Bisect to find it and erase the rest.
+            if len(names) == 1:
+                shared += 1
+            else:
+                middle = len(names) // 2
+                waiting += [names[:middle], names[middle:]]
             continue
         audit.record("cleanup", "--unseen-for", (face["face_id"] for face in erased.faces))
         audit.flush()
@@ -53,7 +61,7 @@ def erase_unseen(job: Job, unseen_for: timedelta, confirmed: bool) -> tuple[int,
 
 
 def unseen_identities(view: View, unseen_for: timedelta) -> Unseen:
-    """Holds a hash for each recent face id and identity, and only the names that it returns."""
+    """Find the unseen identities. To save memory, recent face ids and identities are held only as hashes."""
     cutoff = datetime.now(UTC) - unseen_for
     since = np.datetime64(cutoff.replace(tzinfo=None))
     matched = distinct(*map(keys_of, matched_since(view.objects, cutoff)))

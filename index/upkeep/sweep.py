@@ -19,13 +19,18 @@ _READER_SECONDS = 10  # that a query worker is given to move on to the newest sn
 
 
 class Swept(NamedTuple):
+    """Counts of the files deleted, the unused files that had to be kept, and the abandoned jobs revoked."""
+
     deleted: int
     kept: int
     revoked: int
 
 
 def sweep(job: Job, grace: timedelta) -> Swept:
-    """`grace` is for readers that hold no lease, such as a command that is in the middle of a search."""
+    """Revoke abandoned jobs, delete the unneeded files, and record when an erasure's bytes are all gone.
+
+    `grace` protects readers that hold no lease, such as a command that is in the middle of a search.
+    """
     objects = job.objects
     job.refresh()
     start = job.head
@@ -33,7 +38,8 @@ def sweep(job: Job, grace: timedelta) -> Swept:
     if erasing or not grace:
         finished_steps.forget(objects, finished_steps.ALL)
         inbox.forget_set_aside(objects)
-    # In this order, a job that is not among the leases has either ended, or writes and reads nothing listed here.
+    # Files are listed before leases are read. A job that is not among the leases has then either ended, or started
+    # too late to write or read any listed file that is unneeded.
     stored = [entry.key for entry in objects.entries(_DATA)]
     held = _leases(job, wait=not grace)
     abandoned = [holder for holder, lease in held.items() if leases.is_abandoned(lease)]
@@ -44,7 +50,7 @@ def sweep(job: Job, grace: timedelta) -> Swept:
     def unneeded() -> tuple[list[str], int]:
         job.catch_up()
         needed, oldest = _needed(objects, job.head, horizon, grace)
-        return _outside(stored, needed | spared, running), oldest
+        return _deletable(stored, needed | spared, running), oldest
 
     doomed, oldest = unneeded()
     if doomed or abandoned:
@@ -71,19 +77,21 @@ def make_room(objects: Objects, grace: timedelta) -> int:
     stored = [entry.key for entry in objects.entries(_DATA)]
     running = {holder: lease for holder, lease in leases.read_leases(objects).items() if not leases.has_died(lease)}
     horizon = min([start.version, *(lease.version for lease in running.values())])
-    doomed = _outside(stored, _needed(objects, Log(objects).require(), horizon, grace)[0], running)
+    needed, _ = _needed(objects, Log(objects).require(), horizon, grace)
+    doomed = _deletable(stored, needed, running)
     for key in doomed:
         objects.delete(key)
     return len(doomed)
 
 
-def _outside(stored: list[str], needed: set[str], running: Container[str]) -> list[str]:
+def _deletable(stored: list[str], needed: set[str], running: Container[str]) -> list[str]:
     """The files that are neither needed nor in a running job's folder."""
     return [key for key in stored if key not in needed and key.split("/")[1] not in running]
 
 
 def _leases(job: Job, wait: bool) -> dict[str, Lease]:
-    deadline = time.monotonic() + wait * _READER_SECONDS
+    """The leases of all other jobs. With `wait`, readers first get some time to move on to the newest snapshot."""
+    deadline = time.monotonic() + (_READER_SECONDS if wait else 0)
     while True:
         held = leases.read_leases(job.objects)
         held.pop(job.id, None)
@@ -94,10 +102,13 @@ def _leases(job: Job, wait: bool) -> dict[str, Lease]:
 
 
 def _needed(objects: Objects, head: Snapshot, horizon: int, grace: timedelta) -> tuple[set[str], int]:
-    """The files of each snapshot since `horizon` or within the grace time, and the oldest of those snapshots."""
+    """The files of each snapshot since version `horizon` or within the grace time, and the oldest such version."""
     log, version, cutoff = Log(objects), head.version, time.time() - grace.total_seconds()
     needed = {blob.name for blob in head.blobs}
-    while version > 1 and ((commit := log.commit(version)).time > cutoff or version > horizon):
+    while version > 1:
+        commit = log.commit(version)
+        if commit.time <= cutoff and version <= horizon:
+            break
         needed.update(commit.retired)
         version -= 1
     return needed, version
