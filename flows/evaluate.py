@@ -1,4 +1,4 @@
-"""Setting up an evaluation: which pack, and who runs it."""
+"""Setting up an evaluation: which pack is evaluated, and whether here or on Ray."""
 
 import logging
 from collections.abc import Iterator

@@ -47,9 +47,10 @@ def train(photos: Path, out: Path, options: TrainOptions, settings: Settings, fo
     work = out.with_name(f".{out.name}.training")
     files = [(path, path.stat().st_mtime_ns) for path in paths]
     run_folder = work / content_hash(f"{files} {pack.fingerprint()} {layout} {options.quality}".encode())
+    draft = run_folder / "pack"
     try:
         work.mkdir(mode=0o700, parents=True, exist_ok=True)
-        (draft := run_folder / "pack").mkdir(parents=True, exist_ok=True)
+        draft.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"Cannot write beside {out}: {error.strerror}.") from None
     try:

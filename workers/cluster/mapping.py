@@ -15,7 +15,8 @@ from workers.cluster import runtime
 @contextmanager
 def cluster_map(least_tasks: float) -> Iterator[MapFunction]:
     """Use the cluster if there is one. A local Ray is started only for `least_tasks` tasks or more."""
-    free_cores = cache(runtime.free_cores)  # once, since our own finished tasks seem to hold theirs a while longer
+    # Counted once, because Ray reports the cores of our own finished tasks as busy for a while longer.
+    free_cores = cache(runtime.free_cores)
     with ExitStack() as stack:
 
         def run(function: Callable[[Task], Result], tasks: Sequence[Task], /) -> Iterable[Result]:
@@ -25,21 +26,24 @@ def cluster_map(least_tasks: float) -> Iterator[MapFunction]:
             stack.enter_context(runtime.connected())
             # Ray gives a task as many threads as it has cores. Asking for more than are free would wait out an ingest.
             smallest = int(min((node["CPU"] for node in runtime.nodes().values()), default=1))
-            remote: Any = ray.remote(num_cpus=max(1, min(smallest, free_cores() // len(tasks))))(_call)
+            cores_per_task = max(1, min(smallest, free_cores() // len(tasks)))
+            remote: Any = ray.remote(num_cpus=cores_per_task)(_call)
             shared = ray.put(function)
-            return [runtime.result_of(reference) for reference in [remote.remote(shared, task) for task in tasks]]
+            references = [remote.remote(shared, task) for task in tasks]
+            return [runtime.result_of(reference) for reference in references]
 
         yield run
 
 
 def on_every_node(function: Callable[[], None]) -> None:
-    """Call it here, and on each node of the cluster if there is one."""
+    """Call the function in this process, and on each node of the cluster if there is one."""
     function()
     if cluster_address():
         with runtime.connected():
             remote: Any = ray.remote(num_cpus=0)(_call)
             placed = [remote.options(scheduling_strategy=runtime.on_node(node)) for node in runtime.nodes()]
-            for reference in [each.remote(lambda _: function(), None) for each in placed]:
+            references = [each.remote(lambda _: function(), None) for each in placed]
+            for reference in references:
                 runtime.result_of(reference)
 
 

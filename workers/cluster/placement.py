@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 
 def places_for(settings: Settings, most: float, model: str) -> list[Place]:
-    """At least one. They are dealt out over the nodes in turn."""
+    """Ray's options for each ingest actor: at least one actor, and the rest dealt round-robin over the nodes."""
     if settings.device is Device.CUDA:
         _await_gpu(settings.gpu_wait.total_seconds())
     nodes = runtime.nodes()
@@ -31,17 +31,18 @@ def places_for(settings: Settings, most: float, model: str) -> list[Place]:
     places = [place for turn in itertools.zip_longest(*by_node) for place in turn if place]
     if not cluster_address():
         most = min(most, psutil.virtual_memory().available // _ACTOR_BYTES)
-    places = places[: max(1, math.ceil(min(most, settings.actors or len(places))))]
+    count = math.ceil(min(most, settings.actors or len(places)))
+    places = places[: max(1, count)]
+    if not places:
+        places = [{"num_cpus": 1}]  # a cluster that scales from zero answers this request with a node
     if settings.warm_actors:
         kind = "cuda" if with_gpus else "cpu"
-        return [
-            {**place, "name": f"{model}-{kind}-{number}"} for number, place in enumerate(places or [{"num_cpus": 1}])
-        ]
-    return places or [{"num_cpus": 1}]  # a cluster that scales from zero answers this with a node
+        return [{**place, "name": f"{model}-{kind}-{number}"} for number, place in enumerate(places)]
+    return places
 
 
 def own_device() -> Device:
-    """Within an actor. Ray does not hide the GPUs from one that was given none."""
+    """The device that Ray gave this actor. Ray does not hide the GPUs from an actor that was given none."""
     return Device.CUDA if ray.get_gpu_ids() else Device.CPU
 
 

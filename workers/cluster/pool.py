@@ -58,7 +58,7 @@ _RemoteHost: Any = ray.remote(_Host)
 class Actor:
     """One actor, which is replaced by a new one when it is lost.
 
-    With a `name` in its place it is shared: it outlives this process, and any other that gives that name gets it.
+    If `place` has a `name`, the actor is shared: it outlives this process, and any process can get it by that name.
     """
 
     def __init__(self, make: Callable[[], Any], place: Place) -> None:
@@ -74,8 +74,8 @@ class Actor:
             return result_of(self._handle.call.remote(method, *arguments), timeout)
         except (RayActorError, OutOfMemoryError, GetTimeoutError) as error:
             self._replace()
-            hung = isinstance(error, GetTimeoutError)
-            raise ActorLostError(f"its worker {f'took over {timeout:.0f} s' if hung else 'died'}") from None
+            fate = f"took over {timeout:.0f} s" if isinstance(error, GetTimeoutError) else "died"
+            raise ActorLostError(f"its worker {fate}") from None
 
     def stop(self) -> None:
         self._stopped = True
@@ -109,7 +109,7 @@ class Actor:
 class ActorPool:
     """A context manager. `call` blocks until an actor is free, and may be used from many threads.
 
-    Only actors that have started are lent. Or two jobs that each got half of a cluster would wait for each other.
+    Only started actors are lent. Otherwise two jobs that each got half of a cluster would wait for each other.
     """
 
     def __init__(self, make: Callable[[], Any], places: Sequence[Place]) -> None:
@@ -155,6 +155,8 @@ class ActorPool:
         return taken
 
     def _admit(self, actor: Actor) -> None:
+        """Wait in the background for the actor to start, and then make it available."""
+
         def wait() -> None:
             try:
                 actor.wait_until_started()
@@ -165,5 +167,6 @@ class ActorPool:
                     self._free.put(error)
 
         self._running.discard(actor)
-        self._waits.append(thread := threading.Thread(target=wait, daemon=True))
+        thread = threading.Thread(target=wait, daemon=True)
+        self._waits.append(thread)
         thread.start()

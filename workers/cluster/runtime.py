@@ -19,13 +19,15 @@ from schemas.errors import ClusterError, FacedexError
 from schemas.privacy import cluster_address
 
 _LEFT_OUT = ("start_api_server", "start_monitor", "start_log_monitor")
-# Or glibc returns each photo's buffers to the system, and the workers fault them in again for the next.
+# Without these, glibc returns each photo's buffers to the system, and workers page-fault them in for the next photo.
 _KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
-# At Ray's own 15, a busy query worker on the same machine leaves the actors almost no time.
+# At Ray's default niceness of 15, a busy query worker on the same machine leaves the actors almost no time.
 _NICENESS = {"RAY_worker_niceness": "3"}
 _OBJECT_STORE_BYTES = 256 << 20  # only file names and small arrays pass through it
 
-_connection, _turn, _users = ExitStack(), threading.Lock(), 0
+_connection = ExitStack()
+_lock = threading.Lock()
+_users = 0  # the number of open `connected()` blocks
 
 
 class _InstalledCodeOnly(JobConfig):
@@ -38,16 +40,16 @@ class _InstalledCodeOnly(JobConfig):
 
 @contextmanager
 def connected() -> Iterator[None]:
-    """Have Ray running, until the last of those who overlap in asking for it is done."""
+    """Start or join Ray. Overlapping callers share the connection, and the last caller to leave closes it."""
     global _users
-    with _turn:
+    with _lock:
         if not ray.is_initialized():
             _connection.enter_context(_started())
         _users += 1
     try:
         yield
     finally:
-        with _turn:
+        with _lock:
             _users -= 1
             if not _users:
                 _connection.close()
@@ -78,7 +80,7 @@ def _started() -> Iterator[None]:
             with private_head(), _for_children(_KEEP_MEMORY | _NICENESS | {"PYTHONSAFEPATH": "1"}):
                 ray.init("local", include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES, **options)
         if callable(on_terminate) and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, on_terminate)  # Ray has put its own in place, which prints a crash report
+            signal.signal(signal.SIGTERM, on_terminate)  # Ray's own handler would print a crash report
         yield
 
 
@@ -106,6 +108,7 @@ def _start_nothing(*args: object, **kwargs: object) -> None:
 
 @contextmanager
 def _for_children(variables: dict[str, str]) -> Iterator[None]:
+    """Set the environment variables that are unset, for the child processes that start inside the block."""
     added = {name: value for name, value in variables.items() if name not in os.environ}
     os.environ.update(added)
     try:
@@ -122,7 +125,7 @@ def nodes() -> dict[str, dict[str, float]]:
 
 
 def on_node(node: str) -> NodeAffinitySchedulingStrategy:
-    """Or anywhere else, if that node is gone."""
+    """Schedule on this node, or on any other node if it is gone."""
     return NodeAffinitySchedulingStrategy(node, soft=True)
 
 

@@ -79,14 +79,17 @@ def shard_actors(view: View, node_memory: int | None, verified: bool = False) ->
 
 
 def _grouped(shards: Sequence[Shard], count: int) -> list[list[Shard]]:
+    """Split the shards into at most `count` groups that need about the same memory."""
     groups: list[list[Shard]] = [[] for _ in range(min(count, len(shards)))]
     for shard in sorted(shards, key=lambda shard: -shard.memory):
-        min(groups, key=lambda group: sum(member.memory for member in group)).append(shard)
+        lightest = min(groups, key=lambda group: sum(member.memory for member in group))
+        lightest.append(shard)
     return groups
 
 
 def _load(view: View, dead: Ints, shards: list[Shard], verified: bool) -> ShardSet:
-    view = View(view.objects, view.snapshot, dead)  # a replacement may start after the files that listed them are gone
+    # The dead rows are passed in because a replacement actor may start after the files that listed them are gone.
+    view = View(view.objects, view.snapshot, dead)
     prune_cache(view.objects, view.snapshot.release.blobs)
     if verified:
         verify(view.objects, (blob for shard in shards for blob in shard.blobs))

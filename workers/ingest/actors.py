@@ -15,7 +15,7 @@ from workers.cluster.placement import own_device, places_for
 from workers.cluster.pool import ActorLostError, ActorPool
 from workers.ingest.batches import BATCH_SECONDS, Assignment, BatchResult
 
-_PHOTOS_AN_ACTOR = 8  # fewer are done before another actor has started
+_PHOTOS_AN_ACTOR = 8  # fewer photos are finished before another actor could start
 
 
 class PhotoActors:
@@ -25,7 +25,7 @@ class PhotoActors:
         self._call: Callable[..., BatchResult] = partial(pool.call, timeout=BATCH_SECONDS + photo_timeout)
 
     def process(self, assignment: Assignment, photos: list[PendingPhoto]) -> BatchResult:
-        """If the actor is lost, its photos come back as suspects; a suspect that loses another one has failed."""
+        """If the actor is lost, its photos come back as suspects. A suspect photo that loses a second actor fails."""
         try:
             return self._call("process", assignment, photos)
         except ActorLostError as error:
@@ -39,7 +39,7 @@ class PhotoActors:
 
 @contextmanager
 def photo_actors(recipe: Recipe, settings: Settings, photos: Callable[[], float]) -> Iterator[PhotoActors]:
-    """`photos` says how many are coming, and is asked once Ray is running."""
+    """Start the ingest actors. `photos` returns the number of photos to come, and is called once Ray is running."""
     with runtime.connected():
         assert recipe.model
         most = math.inf if settings.warm_actors else photos() / _PHOTOS_AN_ACTOR

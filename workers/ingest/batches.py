@@ -13,7 +13,7 @@ from index.tables.view import View
 BATCH_SECONDS = 10  # an actor hands back what it has not started by then, so work is committed often
 _MOST_PHOTOS = 512
 _LEAST_PHOTOS, _LEAST_IN_A_LONG_RUN = 4, 48  # each batch costs a few round trips to the store
-_FOR_COPIES = 8  # more photos that a batch takes so as not to part files of one size, which may be identical
+_FOR_COPIES = 8  # extra photos that a batch may take to keep equal-sized files together, as they may be copies
 _MOST_BYTES = 96 << 20  # read ahead by one actor
 
 
@@ -41,7 +41,7 @@ class Backlog:
         self._returned: deque[PendingPhoto] = deque()
 
     def take(self) -> list[PendingPhoto]:
-        """The next batch, or an empty one. Batches shrink near the end, so that the actors finish together."""
+        """The next batch, empty if no photos are left. Batches shrink near the end, so that actors finish together."""
         most = min(_MOST_PHOTOS, max(self._least, math.ceil(self._left / (2 * self._actors))))
         batch: list[PendingPhoto] = []
         size = 0

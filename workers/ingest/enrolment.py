@@ -25,7 +25,7 @@ _SEEN = ("main", "page", "box", "landmarks", "detection_score", "quality", "reje
 
 
 class Sighting(NamedTuple):
-    """What is in some bytes, whatever they are named."""
+    """The faces found in a photo's bytes, independent of the photo's name."""
 
     faces: list[Row]
     levels: list[str]
@@ -57,8 +57,9 @@ class PhotoRows:
         self._draft.presume_absent(keys_of(photo.photo for photo in photos if not photo.known))
         self._draft.records(keys_of(photo.photo for photo in photos))
         self._draft.markers(photo.photo for photo in photos)
+        # By content hash. A twin is a stored photo with the same bytes as a photo of this batch.
         self._twins: dict[str, list[PhotoRecord]] = defaultdict(list)
-        self._elsewhere: dict[str, list[PhotoRecord]] = {}  # twins that have not been looked for yet
+        self._elsewhere: dict[str, list[PhotoRecord]] = {}  # twins in other sources, not yet checked for a move
 
     def still_holds(self, photo: PendingPhoto, content: str | None = None) -> bool:
         """Whether the stored faces are right, going by the content if given and else by the listing."""
@@ -74,7 +75,7 @@ class PhotoRows:
             self._twins[record.row["content"]].append(record)
 
     def seen_before(self, content: str) -> Sighting | None:
-        """What the gallery knows of these bytes, if that saves looking at them."""
+        """The faces that the gallery already knows for this content, or None if the photo must be processed."""
         if markers.bars_all(self._draft, content):
             return Sighting([], [])
         for twin in filter(self._is_current, self._twins[content]):
@@ -103,7 +104,8 @@ class PhotoRows:
         if photo.label:
             record.relabel(photo.label)
         gone = draft.record(photo.photo, deleted=True)
-        inherit_all(record, list(filter(None, [draft.record(photo.photo), gone, *self._twins[content]])), self._matcher)
+        predecessors = [draft.record(photo.photo), gone, *self._twins[content]]
+        inherit_all(record, [each for each in predecessors if each], self._matcher)
         self._take_over_if_moved(record)
         markers.carry_over(draft, record)
         if gone and gone.row["content"] == content:
@@ -135,13 +137,14 @@ class PhotoRows:
         return self._draft.edit()
 
     def _take_over_if_moved(self, record: PhotoRecord) -> None:
-        """Drop the records of these bytes in other sources whose paths are gone. For this one, the listing tells."""
+        """Take over from twins in other sources whose files are gone. Within this source, the listing shows moves."""
         content = record.row["content"]
         if content not in self._elsewhere:
             twins = (twin for twin in self._twins[content] if not twin.deleted and twin.row["version"])
             self._elsewhere[content] = [twin for twin in twins if not twin.photo.startswith(self._source.prefix)]
         while self._elsewhere[content]:
-            if has_moved((twin := self._elsewhere[content].pop()).photo, record.photo):
+            twin = self._elsewhere[content].pop()
+            if has_moved(twin.photo, record.photo):
                 inherit(record, twin, self._matcher)
                 self._draft.drop(twin)
                 self.tally["moved"] += 1

@@ -30,11 +30,14 @@ class Ledger:
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        with suppress(*([FacedexError] if failure else [])):  # the first error is the one to show
+        if failure is None:
+            self._commit()
+            return
+        with suppress(FacedexError):  # or it would hide the error that interrupted the run
             self._commit()
 
     def add(self, result: BatchResult) -> bool:
-        """Returns whether this led to a commit."""
+        """Queue a batch's result, and commit the queue if a commit is due. Returns whether it was due."""
         if result.segment:
             self._waiting.append(result)
         else:
@@ -45,12 +48,14 @@ class Ledger:
         return due
 
     def _commit(self) -> None:
-        # Taken off first: a commit whose fate is unknown must never be tried a second time.
+        # The queue is emptied first: a commit whose fate is unknown must never be tried a second time.
         results, self._waiting = self._waiting, []
         segments = [result.segment for result in results if result.segment]
         for result, landed in zip(results, self._job.commit(segments), strict=True):
-            self._tally.update(result.tally if landed else ())
-            self.overtaken += () if landed else result.finished
+            if landed:
+                self._tally.update(result.tally)
+            else:
+                self.overtaken += result.finished
         self._committed_at = time.monotonic()
 
 

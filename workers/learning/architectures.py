@@ -67,7 +67,7 @@ def mobilefacenet() -> nn.Sequential:
 
 
 class DeepId(nn.Module):
-    """In training it sees each patch once; afterwards it joins the features of each and of its mirror image."""
+    """In training it sees each patch once. At inference it joins the features of each patch and its mirror image."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -25,7 +25,8 @@ from workers.vision.pipeline import Faces
 
 _PHOTOS_A_TASK, _TASKS_AT_ONCE = 128, 16
 _LEAST_PEOPLE = 4  # with two photos or more, on each side of the split
-# Quantiles of strangers' scores. A face is dropped if it is below the first while its fellows are above the second.
+# Quantiles of strangers' scores. A face is dropped if its fit to its folder is below _UNFIT while the folder's
+# median fit is above the midpoint of the two.
 _UNFIT, _AGREED = 0.9, 0.99
 
 
@@ -58,7 +59,8 @@ class Dataset:
             found: list[Floats] = []
             for tasks in in_parts(in_parts(paths, _PHOTOS_A_TASK), _TASKS_AT_ONCE):
                 for some, vectors in run(partial(_faces, model, device, cache, layout, quality), tasks):
-                    crops[len(found) * _PHOTOS_A_TASK :][: len(some)] = some
+                    start = len(found) * _PHOTOS_A_TASK
+                    crops[start : start + len(some)] = some
                     found.append(vectors)
             crops.flush()
             np.save(work / "draft.npy", np.concatenate(found))
@@ -92,7 +94,7 @@ def split(people: Ints, kept: Mask, share: float, seed: int) -> tuple[Ints, Ints
 
 
 def augmented(crops: Pixels, random: np.random.Generator) -> Pixels:
-    """Flips, grey and lighting. Shifts or turns would undo the alignment."""
+    """Randomly flip the crops, turn them grey and change their lighting. Shifts or turns would undo the alignment."""
 
     def drawn(low: float, high: float) -> Floats:
         return random.uniform(low, high, (len(crops), 1, 1, 1)).astype(np.float32)
@@ -114,5 +116,6 @@ def _faces(
         if isinstance(faces, Faces) and len(faces) and faces.rejected[0] in (None, Rejection.UNREADABLE):
             main = Detections(faces.boxes[:1].astype(np.float32), faces.landmarks[:1], faces.detection_scores[:1])
             photo = Photo(paths[row].read_bytes(), int(faces.pages[0]))
-            (crops[row],), vectors[row] = crops_for(layout, [photo], main), faces.vectors[0]
+            crops[row] = crops_for(layout, [photo], main)[0]
+            vectors[row] = faces.vectors[0]
     return crops, vectors

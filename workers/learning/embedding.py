@@ -46,7 +46,9 @@ class MainFaces:
         parts = run(partial(_main_faces, model, device, cache), list(in_parts(shots, _PHOTOS_A_TASK)))
         vectors, boxes, turns = map(np.concatenate, zip(*parts, strict=True))
         named = np.array([shot.path.parent.name.lower() == "profile" for shot in shots])
-        return cls(vectors, boxes, np.count_nonzero(vectors, axis=1) > 0, named | (turns > LIMITS[Quality.STRICT].turn))
+        found = np.count_nonzero(vectors, axis=1) > 0
+        turned = turns > LIMITS[Quality.STRICT].turn
+        return cls(vectors, boxes, found, profile=named | turned)
 
 
 def _main_faces(model: str, device: Device, cache: NodeCache, shots: Sequence[Shot]) -> tuple[Floats, Ints, Floats]:

@@ -23,10 +23,10 @@ from workers.vision.engine import Feed
 from workers.vision.torch_engine import Fed
 from workers.vision.torch_graph import TorchGraph
 
-_VIEWS = 2  # augmented ones of each face, beside the plain one, that a frozen network embeds
+_VIEWS = 2  # augmented crops of each face that a frozen network embeds, besides the plain crop
 _CROPS_AT_ONCE = 256
 _PCA_FACES = 20_000
-# Epochs, batch size and rate.
+# Default epochs, batch size and learning rate: for a head, for a whole network, and for a new network.
 _HEAD, _ALL, _NEW = (20, 256, 1e-3), (4, 64, 2e-5), (30, 64, 1e-3)
 
 
@@ -38,7 +38,7 @@ class Tuner:
     base: Embedder
     data: Dataset
     rows: Ints  # to train on
-    labels: Ints  # for each of those, counting from 0
+    labels: Ints  # the class of each row in `rows`, counting from 0
     checkpoint: Path
     device: torch.device
 
@@ -99,7 +99,8 @@ class Tuner:
 
     @torch.inference_mode()
     def _principal_axes(self, network: nn.Module) -> Head:
-        parts = in_parts(self.rows[:: 1 + len(self.rows) // _PCA_FACES], _CROPS_AT_ONCE)
+        step = 1 + len(self.rows) // _PCA_FACES
+        parts = in_parts(self.rows[::step], _CROPS_AT_ONCE)
         features = nn.functional.normalize(
             torch.cat([network(torch.from_numpy(self.data.crops[part]))[0] for part in parts])
         )
@@ -108,16 +109,14 @@ class Tuner:
 
     def _loss(self, embeddings: Tensor) -> nn.Module:
         """Each class starts at the mean of its faces."""
-        sums = torch.zeros(int(self.labels.max()) + 1, embeddings.shape[1]).index_add(
-            0, torch.from_numpy(self.labels), embeddings
-        )
+        classes = int(self.labels.max()) + 1
+        sums = torch.zeros(classes, embeddings.shape[1]).index_add(0, torch.from_numpy(self.labels), embeddings)
         return loss_for(self.options.loss, nn.functional.normalize(sums), self.options.scale, self.options.margin)
 
     def _schedule(self, usual: tuple[int, int, float]) -> Schedule:
         given = self.options
-        return Schedule(
-            given.epochs or usual[0], given.hard_epochs, given.batch or usual[1], given.rate or usual[2], given.seed
-        )
+        epochs, batch, rate = usual
+        return Schedule(given.epochs or epochs, given.hard_epochs, given.batch or batch, given.rate or rate, given.seed)
 
 
 class _Mapping(nn.Module):
@@ -130,6 +129,6 @@ class _Mapping(nn.Module):
 
 
 def embedded(embedder: Embedder, crops: Pixels, rows: Ints, random: np.random.Generator | None = None) -> Floats:
-    """With `random`, of augmented crops."""
+    """Embed these rows of `crops`. With `random`, the crops are augmented first."""
     parts = (crops[part] for part in in_parts(rows, _CROPS_AT_ONCE))
     return np.concatenate([embedder.embed(list(augmented(part, random) if random else part)) for part in parts])

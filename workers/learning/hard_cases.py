@@ -1,4 +1,4 @@
-"""Spoiling a good photo in the ways that real ones are hard."""
+"""Spoiling a good photo in the ways that make real photos hard."""
 
 import io
 from collections.abc import Callable
@@ -18,8 +18,9 @@ def spoiled(data: bytes, box: Ints, case: str, strength: float = 0.5, seed: int 
     scale = min(1.0, _LARGEST_FACE / max(1, box[3] - box[1]))
     light: Floats = np.power(Photo(data).scaled(scale) / 255, 2.2, dtype=np.float32)  # linear, as a sensor sees it
     light = HARD_CASES[case](light, (box * scale).astype(np.int64), strength, np.random.default_rng(seed))
+    pixels = (np.clip(light, 0, 1) ** (1 / 2.2) * 255).round().astype(np.uint8)
     file = io.BytesIO()
-    Image.fromarray((np.clip(light, 0, 1) ** (1 / 2.2) * 255).round().astype(np.uint8)).save(file, "JPEG", quality=90)
+    Image.fromarray(pixels).save(file, "JPEG", quality=90)
     return file.getvalue()
 
 

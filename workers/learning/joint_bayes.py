@@ -23,12 +23,12 @@ class Head(NamedTuple):
 @dataclass(frozen=True)
 class JointBayes:
     mean: np.ndarray
-    identity: np.ndarray  # covariances
-    variation: np.ndarray
+    identity: np.ndarray  # the covariance between people
+    variation: np.ndarray  # the covariance among one person's faces
 
     @classmethod
     def fit(cls, vectors: Floats, labels: Ints) -> Self:
-        """By EM. Both covariances lean towards round ones, by as much as one example a dimension."""
+        """Fit by EM. Both covariances are shrunk towards isotropy, with the weight of one example per dimension."""
         labels = np.unique(labels, return_inverse=True)[1]
         counts, dimension = np.bincount(labels), vectors.shape[1]
         mean = np.average(vectors, axis=0, weights=1 / counts[labels]).astype(float)
@@ -37,21 +37,22 @@ class JointBayes:
         np.add.at(averages, labels, centred / counts[labels, None])
         about_averages = (centred - averages[labels]).T @ (centred - averages[labels])
 
-        def leaning(scatter: np.ndarray, count: int) -> np.ndarray:
+        def shrunk(scatter: np.ndarray, count: int) -> np.ndarray:
             covariance: np.ndarray = (scatter + np.eye(dimension) * scatter.trace() / count) / (count + dimension)
             return covariance
 
-        identity = leaning(averages.T @ averages, len(counts))
-        variation = leaning(about_averages + 1e-9 * np.eye(dimension), max(1, len(vectors) - len(counts)))
+        identity = shrunk(averages.T @ averages, len(counts))
+        variation = shrunk(about_averages + 1e-9 * np.eye(dimension), max(1, len(vectors) - len(counts)))
         for _ in range(_ROUNDS):
             of_identities, of_faces = np.zeros_like(identity), about_averages.copy()
             for count in np.unique(counts):
                 seen = averages[counts == count]
                 gain = np.linalg.solve(identity + variation / count, identity)
-                likely, doubt = seen @ gain, len(seen) * (identity - identity @ gain)
+                likely = seen @ gain  # the posterior mean of each identity
+                doubt = len(seen) * (identity - identity @ gain)  # the sum of their posterior covariances
                 of_identities += likely.T @ likely + doubt
                 of_faces += count * ((seen - likely).T @ (seen - likely) + doubt)
-            identity, variation = leaning(of_identities, len(counts)), leaning(of_faces, len(vectors))
+            identity, variation = shrunk(of_identities, len(counts)), shrunk(of_faces, len(vectors))
         return cls(mean, identity, variation)
 
     @classmethod
@@ -71,7 +72,7 @@ class JointBayes:
         return Head(self.mean, axes * np.sqrt(ratios / (1 + 2 * ratios)))
 
     def ratio(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        """The log of how much likelier each pair of rows is to be one person than two."""
+        """The log-likelihood ratio, for each pair of rows, of being the same person against being two people."""
         axes, r = self._diagonal
         a, b = (a - self.mean) @ axes, (b - self.mean) @ axes
         terms = r / (1 + 2 * r) * (a * b - r / (1 + r) * (a * a + b * b) / 2) + np.log(1 + r) - np.log(1 + 2 * r) / 2
@@ -79,7 +80,7 @@ class JointBayes:
         return total
 
     def before_head(self, units: np.ndarray) -> np.ndarray:
-        """The network's own vectors, from the pack's. Those had unit length too, which gives back the lost scale."""
+        """Invert the head. The network's own vectors had unit length too, which recovers the lost scale."""
         ways = units @ np.linalg.inv(self.head.matrix)
         ways /= np.linalg.norm(ways, axis=1, keepdims=True) + 1e-30
         along = ways @ self.mean

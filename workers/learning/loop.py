@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from index.files import written_whole
 from schemas.arrays import Ints
 from schemas.errors import ModelError
 
 _WARM_UP = 0.1  # of all steps
-_HARD_SHARE = 0.3  # of the faces: those with the highest loss make up the extra epochs
+_HARD_SHARE = 0.3  # the share of the faces, taken by highest loss, that the hard epochs train on
 _RUN = 4  # faces of one person that come together, so that a batch has pairs
 
 logger = logging.getLogger(__name__)
@@ -56,7 +57,8 @@ def fit(
             rows = np.argsort(-losses.numpy(), kind="stable")[: max(2, int(_HARD_SHARE * len(rows)))]
         batches = list(_batches(rows, labels, schedule.batch, random))
         for step, batch in enumerate(batches):
-            optimiser.param_groups[0]["lr"] = schedule.rate * rate_at((epoch + (step + 0.5) / len(batches)) / epochs)
+            progress = (epoch + (step + 0.5) / len(batches)) / epochs
+            optimiser.param_groups[0]["lr"] = schedule.rate * rate_at(progress)
             embeddings = network(inputs(batch, random).to(device))[0].flatten(1)
             each = loss(embeddings, torch.from_numpy(labels[batch]).to(device))
             optimiser.zero_grad()
@@ -68,23 +70,25 @@ def fit(
         if not math.isfinite(history[-1]):
             raise ModelError("The loss is no longer a number. Lower --rate.")
         logger.info("Epoch %s of %s: loss %.3f", epoch + 1, epochs, history[-1])
-        torch.save(
-            (both.state_dict(), optimiser.state_dict(), history, losses), draft := checkpoint.with_suffix(".draft")
-        )
-        draft.replace(checkpoint)
+        with written_whole(checkpoint) as draft, draft.open("wb") as file:
+            torch.save((both.state_dict(), optimiser.state_dict(), history, losses), file)
     both.cpu().eval()
     return history
 
 
 def rate_at(progress: float) -> float:
-    """A share of the full rate: it rises evenly, and then falls along a cosine."""
+    """The share of the full learning rate at this progress (0 to 1): a linear warm-up, then cosine decay."""
     if progress < _WARM_UP:
         return progress / _WARM_UP
     return (1 + math.cos(math.pi * (progress - _WARM_UP) / (1 - _WARM_UP))) / 2
 
 
 def _batches(rows: Ints, labels: Ints, size: int, random: np.random.Generator) -> Iterator[Ints]:
+    """Shuffle the rows into batches, keeping runs of _RUN faces together. A run is mostly of one person."""
     rows = random.permutation(rows)
-    rows = rows[np.argsort(random.permutation(labels.max() + 1)[labels[rows]], kind="stable")]
-    order = np.argsort(random.permutation(len(rows))[np.arange(len(rows)) // _RUN], kind="stable")
+    place_of_person = random.permutation(labels.max() + 1)
+    rows = rows[np.argsort(place_of_person[labels[rows]], kind="stable")]
+    place_of_run = random.permutation(len(rows))
+    run_of_row = np.arange(len(rows)) // _RUN
+    order = np.argsort(place_of_run[run_of_row], kind="stable")
     return iter(np.array_split(rows[order], max(1, len(rows) // size)))

@@ -16,7 +16,7 @@ class Margin(NamedTuple):
     times: int = 1
     added: float = 0
     less: float = 0
-    plain: float = 0  # parts of the plain cosine that are mixed into one part of that, or it would not converge
+    plain: float = 0  # the weight of the plain cosine, mixed with 1 of the margin cosine so that training converges
     unit_weights: bool = True
     scale: float | None = None  # of unit embeddings; None leaves them their own length
 
@@ -53,13 +53,13 @@ class MarginSoftmax(nn.Module):
         harder = (1 - 2 * (half_turns % 2)) * angle.cos() - 2 * half_turns - margin.less
         logits = cosines.scatter(1, labels[:, None], (harder + margin.plain * true) / (1 + margin.plain))
         logits = logits * (margin.scale or embeddings.norm(dim=1, keepdim=True))
-        return F.cross_entropy(
-            logits if margin.unit_weights else logits * self.centres.norm(dim=1), labels, reduction="none"
-        )
+        if not margin.unit_weights:
+            logits = logits * self.centres.norm(dim=1)
+        return F.cross_entropy(logits, labels, reduction="none")
 
 
 class Triplet(nn.Module):
-    """Each pair of one person takes the nearest negative that is further than it, or failing that the furthest."""
+    """Semi-hard mining: each pair takes the nearest negative beyond its positive, or else the furthest negative."""
 
     def __init__(self, margin: float) -> None:
         super().__init__()
@@ -74,4 +74,6 @@ class Triplet(nn.Module):
         semi_hard = others.masked_fill(~negative | (others <= near[:, None]), torch.inf).amin(dim=1)
         far = torch.where(semi_hard.isinf(), others.masked_fill(~negative, 0).amax(dim=1), semi_hard)
         losses = F.relu(near - far + self._margin) * negative.any(dim=1)
-        return distances.new_zeros(len(labels)).index_add(0, anchors, losses) / (same.sum(dim=1) - 1).clamp(min=1)
+        totals = distances.new_zeros(len(labels)).index_add(0, anchors, losses)
+        positives_per_anchor = (same.sum(dim=1) - 1).clamp(min=1)
+        return totals / positives_per_anchor

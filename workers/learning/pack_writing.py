@@ -33,7 +33,7 @@ def add_head(network: Path, head: Head, target: Path) -> None:
 
 
 def describe(folder: Path, name: str, layout: Layout, yunet: Path | None) -> None:
-    """Complete a folder that holds its embedder."""
+    """Add `pack.toml` and the detector to a folder that already holds the embedder."""
     detector = 'kind = "mtcnn"'
     if yunet:
         shutil.copyfile(yunet, folder / "yunet.onnx")
@@ -44,7 +44,10 @@ def describe(folder: Path, name: str, layout: Layout, yunet: Path | None) -> Non
 
 
 def describe_strangers(folder: Path, scores: Floats) -> None:
-    """The threshold of a gallery that is too small to measure would otherwise be that of the untrained pack."""
+    """Add the distribution of strangers' scores to `pack.toml`.
+
+    Without it, a gallery that is too small to measure would use the threshold of the untrained pack.
+    """
     stretched = stretch(scores)
     with (folder / "pack.toml").open("a", encoding="utf-8") as file:
         file.write(f"\n[strangers]\nmean = {stretched.mean():.4f}\ndeviation = {stretched.std():.4f}\n")

@@ -27,10 +27,9 @@ def read_pairs(path: Path, photos: Path) -> tuple[list[Pair], int | None]:
     if rows and len(rows[0][1]) <= 2 and all(cell.isdecimal() for cell in rows[0][1]):
         *counts, each = map(int, rows.pop(0)[1])
         folds = counts[0] if counts else None
-        if len(rows) != 2 * each * (folds or 1):
-            raise InputError(
-                f"The first line of {path} promises {2 * each * (folds or 1)} pairs, and {len(rows)} follow."
-            )
+        promised = 2 * each * (folds or 1)
+        if len(rows) != promised:
+            raise InputError(f"The first line of {path} promises {promised} pairs, and {len(rows)} follow.")
 
     pairs = []
     for number, cells in rows:

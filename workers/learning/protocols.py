@@ -58,9 +58,10 @@ class Evaluator:
             return kept
 
         profile = (faces.profile[a] | faces.profile[b])[same]
+        fold_accuracies = np.bincount(fold_of, right) / np.bincount(fold_of)
         result = PairScores(
             accuracy=round(float(right.mean()), 5),
-            accuracy_deviation=round(float(np.std(np.bincount(fold_of, right) / np.bincount(fold_of))), 5),
+            accuracy_deviation=round(float(np.std(fold_accuracies)), 5),
             threshold=round(threshold, 4),
             tar_at_far=true_rates(scores[same], scores[~same], _RATES),
             pairs=len(pairs),
@@ -107,7 +108,8 @@ class Evaluator:
         ranks = ranked(faces.vectors[probes], slice(None))
         right = ranks.rank == 1
         watchlist = Watchlist.of(faces.vectors[mates], crowd, model_of(find_pack(self.model)), self.regions)
-        true, false = np.where(right, ranks.mate_score, -np.inf), ranks.other_score[faces.found[probes]]
+        true = np.where(right, ranks.mate_score, -np.inf)
+        false = ranks.other_score[faces.found[probes]]
         result = IdentifyScores(
             rank1=round(float(right.mean()), 4),
             rank_k={str(k): round(float(np.mean(ranks.rank <= k)), 4) for k in _RANKS},
@@ -166,7 +168,7 @@ class Evaluator:
         judge: Callable[[Ints, MainFaces], Mask],
         matches_others: Callable[[Ints, Floats], Mask] | None = None,
     ) -> dict[str, HardCase]:
-        """Real profiles, and each other case made of the same sample of probes.
+        """Score the real profile faces, and every other hard case by spoiling one shared sample of the probes.
 
         `judge` and `matches_others` take positions in `probes`.
         """
@@ -178,7 +180,8 @@ class Evaluator:
         cases = {}
         if len(profiles := np.flatnonzero(profile)):
             cases["profile"] = scores(profiles, right[profiles], faces.vectors[probes[profiles]])
-        chosen = np.random.default_rng(0).permutation(np.flatnonzero(faces.found[probes] & ~profile))[:_SPOILED]
+        frontal = np.flatnonzero(faces.found[probes] & ~profile)
+        chosen = np.random.default_rng(0).permutation(frontal)[:_SPOILED]
         if len(chosen):
             cases["unspoiled"] = scores(chosen, right[chosen], faces.vectors[probes[chosen]])
             for case in HARD_CASES:

@@ -28,18 +28,19 @@ class Distractors:
     synthetic: int  # how many more to draw from a Gaussian with the real faces' mean and covariance
     dropped: int
     real: Floats  # all faces at hand
-    people: int  # among those
+    people: int  # the number of people in `real`
 
     @classmethod
     def among(cls, faces: MainFaces, first: int, people: Ints, wanted: int | None, drop_mates: bool) -> Self:
-        """The photos from `first` on. Those before are of `people`."""
+        """Take the rows from `first` on as distractors. The earlier rows are the faces that `people` numbers."""
         rows = first + np.flatnonzero(faces.found[first:])
         synthetic, count = max(0, (wanted or 0) - len(rows)), len(rows)
         known = faces.found[:first]
         if drop_mates and count and (fitted := fit_strangers(faces.vectors[:first][known], people[known])):
             threshold = score_at(fitted, _DROP_RATE, int(known.sum()))
             blocks = np.array_split(faces.vectors[rows], 1 + count // _BLOCK)
-            rows = rows[np.concatenate([(block @ faces.vectors[:first].T).max(axis=1) for block in blocks]) < threshold]
+            best_scores = np.concatenate([(block @ faces.vectors[:first].T).max(axis=1) for block in blocks])
+            rows = rows[best_scores < threshold]
         return cls(
             rows,
             faces.vectors[rows],

@@ -15,13 +15,15 @@ def scores_of(vectors: Floats, people: Ints) -> Scores:
     """Each person's first face is enrolled and the others are probes. `people` is in order."""
     random = np.random.default_rng(0)
     first = np.diff(people, prepend=-1) != 0
-    mates, probes = np.flatnonzero(first), np.sort(random.permutation(np.flatnonzero(~first))[:_MOST_PROBES])
+    mates = np.flatnonzero(first)
+    probes = np.sort(random.permutation(np.flatnonzero(~first))[:_MOST_PROBES])
     nobody = Distractors(mates[:0], vectors[:0], 0, 0, vectors, len(mates))
     ranks = rank_probes(vectors[probes], np.searchsorted(mates, probes) - 1, vectors[mates], nobody)
 
     true, false = ranks.mate_score, stranger_scores(vectors, people)
     some = false[: len(true)]
-    threshold = best_threshold(np.concatenate([true, some]), np.arange(len(true) + len(some)) < len(true))
+    balanced = np.concatenate([true, some])
+    threshold = best_threshold(balanced, same=np.arange(len(balanced)) < len(true))
     return Scores(
         accuracy=round(float(np.mean(true >= threshold) + np.mean(false < threshold)) / 2, 4),
         tar=round(float(np.mean(true > np.quantile(false, 1 - _FALSE_ACCEPTS))), 4),

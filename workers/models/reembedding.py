@@ -33,7 +33,7 @@ class Staged(Record):
 
 @dataclass(frozen=True)
 class Reembedding:
-    """Rows keep their serials, ids and labels, so whatever dies meanwhile is dead in the new files too."""
+    """Rows keep their serials, ids and labels, so a row that is deleted meanwhile is dead in the new files too."""
 
     view: View
     job: str
@@ -42,7 +42,7 @@ class Reembedding:
     cache: NodeCache
 
     def stage(self, stretch: Stretch) -> tuple[TableFile | None, list[str]]:
-        """The file that will replace these rows, or the photos that stand in the way."""
+        """Write the file that will replace these rows, or else name the photos that are unreadable or have changed."""
         missing: list[str] = []
 
         def make() -> Staged | None:
@@ -66,6 +66,7 @@ class Reembedding:
         return list(kept(rows, (serials >= stretch.since) & ~among(serials, self.view.dead)).to_pylist())
 
     def _embed(self, faces: list[Row]) -> list[str]:
+        """Give the faces new vectors in place. Returns the photos that are unreadable or have changed."""
         pipeline = loaded_pipeline(self.model.location, self.device, self.cache)
         stored = self.view.lookup("photos", np.array([face["key"] for face in faces], np.int64), ["photo", "content"])
         contents = {row["photo"]: row["content"] for row in stored.to_pylist()}
@@ -99,8 +100,9 @@ class Reembedding:
 
 
 def _better_place(stored: Row, seen: Row | None) -> Row:
-    """An upright look puts wrong landmarks on a turned face, which then keeps its stored ones."""
+    """Prefer the new detection, except for a turned face, on which upright detection puts wrong landmarks."""
     if seen is None:
         return stored
     before, now = tilts(np.reshape([np.ravel(stored["landmarks"]), np.ravel(seen["landmarks"])], (2, 5, 2)))
-    return seen if abs((before - now + 180) % 360 - 180) < _SAME_WAY_UP else stored
+    degrees_apart = abs((before - now + 180) % 360 - 180)
+    return seen if degrees_apart < _SAME_WAY_UP else stored

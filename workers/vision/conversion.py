@@ -82,9 +82,11 @@ def graph_facts(network: Path, cache: Path) -> GraphFacts:
             batch = image.type.tensor_type.shape.dim[0].dim_value
         except Exception:  # protobuf has its own error types
             raise ModelError(f"{network} is not an ONNX network with one image input.") from None
-        target.write_text(json.dumps(GraphFacts(first.op_type in ("Sub", "Mul", "Div"), batch if batch > 0 else None)))
+        facts = GraphFacts(normalises=first.op_type in ("Sub", "Mul", "Div"), batch=batch if batch > 0 else None)
+        target.write_text(json.dumps(facts))
 
-    return GraphFacts(*json.loads(cached(cache / "onnx" / f"{weights_digest(network)[:16]}.json", inspect).read_text()))
+    facts_file = cached(cache / "onnx" / f"{weights_digest(network)[:16]}.json", inspect)
+    return GraphFacts(*json.loads(facts_file.read_text()))
 
 
 def export_onnx(network: "Module", side: int, target: Path, any_size: bool = False) -> None:

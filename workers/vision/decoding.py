@@ -101,7 +101,8 @@ def later_frames(data: bytes) -> range:
     """The numbers of an animation's frames after the first, as far as they are tried."""
     image = open_image(data)
     with decoding():
-        return range(1, min(MAX_FRAMES, getattr(image, "n_frames", 1) if image.format in _ANIMATED else 1))
+        frames = getattr(image, "n_frames", 1) if image.format in _ANIMATED else 1
+    return range(1, min(MAX_FRAMES, frames))
 
 
 def with_end_marker(jpeg: bytes) -> bytes | None:
@@ -194,5 +195,8 @@ def _jpeg_xl(data: bytes) -> Image.Image:
 
 def _conforming_avif(data: bytes) -> bytes:
     """Early encoders gave the alpha plane an `ipma` box of its own, which libavif takes only with other flags."""
-    head, end = data[:4096], b"ipma\0\0\0\0"
-    return (end[:-1] + b"\2").join(head.rsplit(end, 1)) + data[4096:] if head.count(end) == 2 else data
+    head, box = data[:4096], b"ipma\0\0\0\0"  # the box's type, version and flags
+    if head.count(box) != 2:
+        return data
+    before, _, after = head.rpartition(box)
+    return before + b"ipma\0\0\0\2" + after + data[4096:]

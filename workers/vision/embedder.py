@@ -34,7 +34,9 @@ class Embedder:
         feed, onnx = FEEDS[pack.layout], pack.embedder.fetch(cache)
         if pack.layout == "arcface":
             facts = graph_facts(onnx, cache)
-            feed = replace(Feed(feed.side) if facts.normalises else feed, batch=facts.batch and 1)
+            if facts.normalises:
+                feed = Feed(feed.side)
+            feed = replace(feed, batch=1 if facts.batch else None)
         elif onnx.suffix != ".onnx":
             onnx = (dlib_onnx if pack.layout == "dlib" else facenet_onnx)(onnx, cache)
         self.onnx, self.feed, self.layout = onnx, feed, pack.layout
@@ -64,7 +66,7 @@ class Embedder:
 
 
 def _bears_bfloat16(engine: Engine, onnx: Path, feed: Feed, cache: Path) -> bool:
-    """Tried once for each network, on noise, which rounding disturbs more than it does faces."""
+    """Whether bfloat16 gives the same vectors. Measured once, on noise, which rounding disturbs more than faces."""
 
     def measure(target: Path) -> None:
         noise = np.random.default_rng(0).integers(256, size=(3, feed.side or 0, feed.side or 0, 3), dtype=np.uint8)

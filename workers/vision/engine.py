@@ -28,17 +28,18 @@ class Feed:
 class Engine(Protocol):
     group_pixels: int  # of the photos whose work is best batched together
     lanes: int  # groups to work on side by side, so that decoding overlaps with the networks
-    dear_calls: bool  # whether a call costs so much that even small networks are worth batching across photos
+    dear_calls: bool  # whether the overhead of a call makes even small networks worth batching across photos
     offers_bfloat16: bool
 
     def load(self, onnx: Path, feed: Feed) -> Network: ...
 
 
 def batches(images: Sequence[Pixels], step: int) -> Iterator[tuple[list[int], Pixels]]:
-    """Images of mixed sizes as a few batches, padded with black, each with the numbers of its images."""
+    """Pad images with black to multiples of `step`, and batch them by shape. Yields each batch's indices and pixels."""
     by_shape = defaultdict(list)
     for number, image in enumerate(images):
-        by_shape[tuple(side + -side % step for side in image.shape[:2])].append(number)
+        padded_shape = tuple(side + -side % step for side in image.shape[:2])
+        by_shape[padded_shape].append(number)
     for shape, numbers in by_shape.items():
         batch = np.zeros((len(numbers), *shape, 3), np.uint8)
         for padded, number in zip(batch, numbers, strict=True):

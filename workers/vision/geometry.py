@@ -68,13 +68,13 @@ def overlaps(a: Floats, b: Floats, of_smaller: bool = False) -> Floats:
 
 
 def non_maximum_suppression(boxes: Floats, scores: Floats, most_overlap: float) -> Ints:
-    """Non-maximum suppression: the indices that stay, best first."""
+    """The indices of the boxes that are kept, highest score first."""
     rectangles = np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]])
     return np.array(cv2.dnn.NMSBoxes(rectangles.tolist(), scores.tolist(), 0, most_overlap), np.int64)
 
 
 def voted(candidates: Detections, most_overlap: float) -> Detections:
-    """One detection a face, averaged over the candidates that agree on it. Landmarks get steadier at no cost."""
+    """Box voting: one detection per face, averaged over the candidates that agree on it. That steadies landmarks."""
     best = candidates[non_maximum_suppression(candidates.boxes, candidates.scores, most_overlap)]
     for start in range(0, len(best), 64):  # a few at a time, so that a crowd takes little memory
         part = slice(start, start + 64)
@@ -90,7 +90,7 @@ def averages(boxes: Floats, candidates: Detections) -> tuple[Floats, Floats]:
 
 
 def unnested(faces: Detections) -> Detections:
-    """Drop each face that lies mostly within a surer one, or around it."""
+    """Drop each detection that lies mostly inside, or around, a detection with a higher score."""
     if len(faces) < 2:
         return faces
     faces = faces[non_maximum_suppression(faces.boxes, faces.scores, 0.5)]

@@ -30,7 +30,7 @@ class Mtcnn:
         self._together = engine.dear_calls
 
     def detect(self, photos: Sequence[Picture], min_faces: Sequence[float]) -> list[Detections]:
-        """Alone, a photo's sums do not depend on which others came with it."""
+        """Photos run singly unless calls are costly, so that a photo's rounding does not depend on its batch."""
         parts = [slice(None)] if self._together else [slice(at, at + 1) for at in range(len(photos))]
         return [faces for part in parts for faces in self._cascade(photos[part], min_faces[part])]
 
@@ -73,7 +73,7 @@ class Mtcnn:
 
 
 def _mips(photo: Picture, scale: float) -> list[Pixels]:
-    """Each is half the size of the last."""
+    """An image pyramid (mipmap), in which each level is half the size of the level before."""
     mips = [photo.scaled(scale)]
     while min(mips[-1].shape[:2]) >= 2 * _WINDOW:
         mips.append(rescaled(mips[-1], 0.5))
@@ -104,7 +104,9 @@ def _faces(boxes: Floats, outputs: list[Floats]) -> Detections:
     shifts, points, scores = outputs
     sides = boxes[:, None, 2:] - boxes[:, None, :2]
     landmarks = boxes[:, None, :2] + points.reshape(-1, 2, 5).swapaxes(1, 2) * sides
-    return unnested(voted(Detections(_shifted(boxes, shifts), landmarks, scores[:, 1])[scores[:, 1] > _SCORES[2]], 0.5))
+    candidates = Detections(_shifted(boxes, shifts), landmarks, scores[:, 1])
+    passed = candidates[candidates.scores > _SCORES[2]]
+    return unnested(voted(passed, 0.5))
 
 
 def _level(mips: list[Pixels], step: float) -> int:

@@ -18,7 +18,9 @@ _LIGHT_BYTES, _LIGHT_BATCH, _FACE_SIDE = 16 << 20, 4, 112
 
 
 class OpenVinoEngine:
-    group_pixels, lanes, dear_calls = 4_000_000, 1, False
+    group_pixels = 4_000_000
+    lanes = 1
+    dear_calls = False
 
     def __init__(self, threads: int) -> None:
         self._core = ov.Core()
@@ -28,7 +30,7 @@ class OpenVinoEngine:
             # Pinned, every actor on a machine would choose the same core.
             "ENABLE_CPU_PINNING": False,
         }
-        # That is OpenVINO's default where the processor has instructions for it.
+        # OpenVINO defaults to bfloat16 where the processor has instructions for it.
         self.offers_bfloat16: bool = self._core.get_property("CPU", "INFERENCE_PRECISION_HINT") == ov.Type.bf16
 
     def load(self, onnx: Path, feed: Feed) -> Network:
@@ -37,8 +39,12 @@ class OpenVinoEngine:
         full = cache(lambda: self._compiled(onnx, replace(feed, batch=_LIGHT_BATCH)))
 
         def run(images: Pixels) -> list[Floats]:
-            step = 1 if light else feed.batch or max(1, _BATCH_PIXELS // (images.shape[1] * images.shape[2]))
-            in_full = len(images) - len(images) % _LIGHT_BATCH if light else 0
+            if light:
+                step = 1
+                in_full = len(images) - len(images) % _LIGHT_BATCH  # the images that fill whole batches
+            else:
+                step = feed.batch or max(1, _BATCH_PIXELS // (images.shape[1] * images.shape[2]))
+                in_full = 0
             parts = [full()(images[at : at + _LIGHT_BATCH]) for at in range(0, in_full, _LIGHT_BATCH)]
             parts += [usual(images[at : at + step]) for at in range(in_full, len(images), step)]
             return parts[0] if len(parts) == 1 else [np.concatenate(part) for part in zip(*parts, strict=True)]

@@ -58,8 +58,9 @@ class Photo:
         if self._reduction == 1:
             return
         width, height = self._stored_size
-        most = 1 if self.pixels <= _DECODED_WHOLE else min(_JPEG_REDUCTION, _reduction_for(1 / min(width, height)))
-        reduction = min(_reduction_for(scale), most)
+        reduction = 1
+        if self.pixels > _DECODED_WHOLE:
+            reduction = min(_reduction_for(scale), _JPEG_REDUCTION, _reduction_for(1 / min(width, height)))
         if reduction >= self._reduction:
             return
         try:
@@ -73,7 +74,8 @@ class Photo:
 
     def _load(self, reduction: int) -> None:
         width, height = self._stored_size
-        image, self._unread = self._unread or open_image(self._data, self.page), None
+        image = self._unread or open_image(self._data, self.page)
+        self._unread = None
         with decoding():
             draft = image.draft("RGB", (width // reduction, height // reduction))
             image.load()
@@ -81,13 +83,17 @@ class Photo:
             ImageOps.exif_transpose(image, in_place=True)
             self._image, self._mips = as_rgb(image), {}
         self._reduction = round(width / draft[1][2]) if draft else 1
-        self.size = image.size if self._reduction == 1 else (height, width) if turned else (width, height)
+        if self._reduction == 1:
+            self.size = image.size
+        else:
+            self.size = (height, width) if turned else (width, height)
 
     def scaled(self, scale: float) -> Pixels:
         """The whole photo as RGB, with every coordinate multiplied by `scale`."""
         self.decode(scale)
         shrink = _reduction_for(scale * self._reduction * 1.1)  # just under a half is done in one step
-        return rescaled(self._shrunk(shrink, (0, 0, *self._image.size))[0], scale * self._reduction * shrink)
+        pixels, _ = self._shrunk(shrink, (0, 0, *self._image.size))
+        return rescaled(pixels, scale * self._reduction * shrink)
 
     def warp(self, to_photo: Floats, side: int | tuple[int, int], border: int = cv2.BORDER_CONSTANT) -> Pixels:
         """An RGB crop with this side, or width and height. `to_photo` (2, 3) takes its coordinates to the photo's."""

@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 
 def poor_regions(embedder: Embedder, fingerprint: str, cache: Path) -> PoorRegions:
-    """Measured once for each pack on each machine."""
+    """The pack's poor regions, which are measured once on each machine and then read from the cache."""
 
     def write(target: Path) -> None:
         logger.info("Measuring which faces this pack cannot read. That is done once on each machine.")
@@ -50,7 +50,8 @@ def _measure(embedder: Embedder) -> PoorRegions:
 
     samples = _samples()
     clean = embed(samples)
-    stranger_score = float(np.median((clean[:_PEOPLE] @ clean[:_PEOPLE].T)[np.triu_indices(_PEOPLE, 1)]))
+    between_people = clean[:_PEOPLE] @ clean[:_PEOPLE].T
+    stranger_score = float(np.median(between_people[np.triu_indices(_PEOPLE, 1)]))
     chosen = np.arange(len(SPOILINGS) * _FACES_A_REGION).reshape(len(SPOILINGS), -1) % len(samples)
     centres = np.array(
         [

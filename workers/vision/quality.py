@@ -20,7 +20,7 @@ _BLURS = [cv2.GaussianBlur(np.eye(_SIDE, dtype=np.float32), (1, 25), sigma) for 
 
 
 class Measures(NamedTuple):
-    """One value a face in each field."""
+    """Each field has one value per face."""
 
     size: Floats  # px
     confidence: Floats

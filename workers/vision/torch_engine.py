@@ -19,11 +19,16 @@ _BATCH_STEP = 8  # batches are padded to a multiple, so that cuDNN meets few sha
 class TorchEngine:
     """Its networks may be called from several threads."""
 
-    group_pixels, lanes, dear_calls, offers_bfloat16 = 32_000_000, 3, True, False
+    group_pixels = 32_000_000
+    lanes = 3
+    dear_calls = True
+    offers_bfloat16 = False
 
     def __init__(self, device: str, half: bool | None = None) -> None:
         self._device = torch.device(device)
-        self._type = torch.float16 if (self._device.type == "cuda" if half is None else half) else torch.float32
+        if half is None:
+            half = self._device.type == "cuda"
+        self._type = torch.float16 if half else torch.float32
 
     def load(self, onnx: Path, feed: Feed) -> Network:
         module = Fed(TorchGraph(onnx), feed).eval().to(self._device, self._type)
@@ -68,5 +73,6 @@ class Fed(nn.Module):
         self.register_buffer("mean", torch.tensor(feed.mean, dtype=torch.float32))
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        outputs = self.network(((images.to(self.mean.dtype) - self.mean) / self._spread).permute(0, 3, 1, 2))
+        normalised = (images.to(self.mean.dtype) - self.mean) / self._spread
+        outputs = self.network(normalised.permute(0, 3, 1, 2))
         return outputs if isinstance(outputs, list) else [outputs]

@@ -16,7 +16,7 @@ from schemas.errors import ModelError
 
 Attributes = dict[str, Any]
 
-# The inputs of these, but for the first, say how to compute and are no weights. They stay plain lists.
+# For these operators, the inputs after the first are settings rather than weights, so they stay plain lists.
 _WITH_SETTINGS = {
     "Clip",
     "Dropout",

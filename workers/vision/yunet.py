@@ -62,7 +62,7 @@ class YuNet:
         return [unnested(found[found.scores >= _LEAST_SCORE]) for found in faces]
 
     def _look_closely(self, photos: Sequence[Picture], faces: list[Detections], doubtful: list[np.ndarray]) -> None:
-        """Correct `faces` in place."""
+        """Detect each doubtful face again in an enlarged crop, and correct `faces` in place."""
         places = [(number, face) for number, mask in enumerate(doubtful) for face in np.flatnonzero(mask)]
         boxes = np.array([faces[number].boxes[face] for number, face in places])
         matrices = box_transforms(squared(boxes, _CLOSE_MARGIN), _CLOSE_SIDE)
@@ -100,7 +100,10 @@ def _looks(number: int, photo: Picture, scale: float) -> Iterator[_Look]:
                 yield _Look(number, pixels[rows, columns], scale, least_size, (x, y))
         if min(height, width) <= _LARGEST:
             return
-        pixels, scale, least_size = rescaled(rescaled(rescaled(pixels, 0.5), 0.5), 0.5), scale / 8, _LARGEST / 10
+        for _ in range(3):  # to an eighth of the scale, in halves so that it does not alias
+            pixels = rescaled(pixels, 0.5)
+        scale /= 8
+        least_size = _LARGEST / 10
 
 
 def _in_photo(anchors: Detections, look: _Look) -> Detections:
@@ -121,6 +124,7 @@ def _decoded(outputs: list[Floats]) -> list[Detections]:
         image, row, column = np.nonzero(scores >= _CANDIDATE_SCORE)
         fields = [image, np.full(len(image), stride), column, row, scores[image, row, column]]
         parts.append(np.column_stack([*fields, output[image, 2:, row, column]]))
+    # Columns: image, stride, cell (2), score, centre offset (2), log size (2), landmark offsets (10).
     table = np.concatenate(parts, dtype=np.float32)
     table = table[np.argsort(table[:, 0], kind="stable")]
     strides, cells = table[:, 1:2], table[:, 2:4]
