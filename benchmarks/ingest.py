@@ -22,8 +22,8 @@ import numpy as np
 
 from benchmarks.peers import PEERS
 from index.objects.opening import open_gallery
+from schemas.boxes import overlaps
 from schemas.settings import Settings
-from workers.vision.geometry import overlaps
 
 CORES = os.cpu_count()
 FEW = 132  # photos that warm a pipeline up: every shape of the scenes is among them
@@ -40,7 +40,7 @@ def photo_sets(data):
 
 
 def facedex(photos, models):
-    from flows.ingest import ingest
+    from facedex import Gallery
     from index.tables.view import View
 
     def run(some):
@@ -52,7 +52,7 @@ def facedex(photos, models):
                 (source / f"{number:06d}.jpg").write_bytes(photo.read_bytes() + bytes(number))
             os.sync()
             started = time.perf_counter()
-            summary = ingest.fn(str(source), f"{folder}/gallery", str(models / "mobilefacenet"))
+            summary = Gallery(f"{folder}/gallery").ingest(source, model=models / "mobilefacenet")
             seconds = time.perf_counter() - started
             assert summary.photos_embedded == len(some)
             view, boxes = View.latest(open_gallery(Settings.load(gallery=f"{folder}/gallery"))), [[] for _ in some]

@@ -27,8 +27,8 @@ from benchmarks.commands import facedex
 from index.objects.opening import open_gallery
 from index.tables.view import View
 from schemas.settings import Settings
-from workers.service.opening import open_searcher
-from workers.service.probes import Probes
+from workers.service.probes import ProbeReader
+from workers.service.session import open_searcher
 
 NOISE = np.random.default_rng(0)
 
@@ -130,7 +130,7 @@ def main():
 
     with tempfile.TemporaryDirectory() as folder:
         views = galleries(Path(folder), given.pack, [photos[0] for photos in enrolled], singles[::-1], scenes[::2])
-        probes = Probes(views[0].snapshot.recipe, settings)
+        probes = ProbeReader(views[0].snapshot.recipe, settings)
 
         def main_faces(photos, spoil):
             found = probes.of_bytes(jpeg(spoil(Image.open(photo))) for photo in photos)
@@ -141,8 +141,8 @@ def main():
             shares = (np.mean([hit.match for hit in hits]) for hits in first_hits(views, vectors, settings))
             return " | ".join(f"{share:.1%}" for share in shares)
 
-        print("| Probes | Strangers matched: usual | poor | imported | Mates found: usual | poor | Wrong: usual |")
-        in_scenes = np.concatenate([faces.vectors for faces in probes.of_files(map(str, scenes[1::2]))])
+        print("| ProbeReader | Strangers matched: usual | poor | imported | Mates found: usual | poor | Wrong: usual |")
+        in_scenes = np.concatenate([faces.vectors for faces in probes.read(map(str, scenes[1::2]))])
         print(f"| faces in scenes | {matched(in_scenes)} | | | |", flush=True)
         for kind, spoil in KINDS.items():
             count = given.probes * (5 if kind == "clean" else 1)

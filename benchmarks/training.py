@@ -37,7 +37,7 @@ def shifted(lfw, pack, folder, case, run):
     paths, _ = by_person(lfw)
     if not (folder / "done").exists():
         boxes = (
-            MainFaces.of(list(map(Shot, paths)), pack, Device.AUTO, run).boxes
+            MainFaces.of(list(map(Shot, paths)), pack, Device.AUTO, run, Settings.load().node_cache).boxes
             if case == "occlusion"
             else [None] * len(paths)
         )
@@ -66,7 +66,9 @@ def main():
     folder, cache, pack = given.folder / given.case, Settings.load().cache, find_pack(given.pack)
     with cluster_map(least_tasks=8) as run:
         paths, people = shifted(given.lfw, pack.location, folder, given.case, run)
-        data = Dataset.of(list(paths), pack.location, Device.AUTO, pack.layout, Quality.OFF, folder, run)
+        data = Dataset.of(
+            list(paths), pack.location, Device.AUTO, pack.layout, Quality.OFF, folder, run, Settings.load().node_cache
+        )
     wrong = data.misfits(people)
     taught, unseen = split(people, data.usable & ~wrong, TrainOptions().validation, given.seed)
     labels = np.unique(people[taught], return_inverse=True)[1]

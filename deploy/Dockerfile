@@ -7,7 +7,8 @@ RUN apt-get update && apt-get install --yes --no-install-recommends wget && rm -
 # The usual torch wheel carries CUDA. For a smaller CPU image, give the address of PyTorch's CPU wheel index.
 ARG TORCH_INDEX=""
 WORKDIR /source
-COPY pyproject.toml constraints.txt README.md ./
+COPY pyproject.toml constraints.txt README.md facedex.py ./
+COPY deploy/typing deploy/typing
 COPY schemas schemas
 COPY index index
 COPY workers workers

@@ -14,7 +14,7 @@ from index.objects.blobs import prune_cache, prune_scratch
 from index.objects.interface import Objects
 from index.objects.opening import open_gallery
 from index.upkeep.cleaning import clean, rehearse
-from schemas.errors import UnconfirmedError
+from schemas.errors import FacedexError
 from schemas.settings import Settings
 from schemas.summaries import CleanupSummary
 from workers.cluster.mapping import cluster_map, on_every_node
@@ -25,19 +25,9 @@ _WORTH_A_LOCAL_RAY = 20_000_000  # faces; fewer are searched in this process, wh
 
 
 @flow(name="cleanup")
-def cleanup(
-    gallery: str | None = None,
-    dry_run: bool = False,
-    unseen_for: str | None = None,
-    grace: str | None = None,
-    yes: bool = False,
-) -> CleanupSummary:
-    """Keep the gallery true and small. Durations are written as 90s, 30m, 12h or 365d.
-
-    `yes` lets `unseen_for` erase a large share of the identities.
-    """
+def cleanup(settings: Settings, dry_run: bool = False, yes: bool = False) -> CleanupSummary:
+    """Keep the gallery true and small. `yes` lets retention erase a large share of the identities."""
     started = time.monotonic()
-    settings = Settings.load(gallery=gallery, unseen_for=unseen_for, grace=grace)
     objects = open_gallery(settings)
     snapshot = Log(objects).require()
     regions = missing_regions(snapshot, settings)
@@ -55,7 +45,7 @@ def cleanup(
 def require_retention_done(summary: CleanupSummary) -> CleanupSummary:
     """A run that left unseen identities in place has to be noticed, so it fails once its other steps are done."""
     if summary.retention_withheld and not summary.dry_run:
-        raise UnconfirmedError(
+        raise FacedexError(
             f"{summary.retention_withheld}\nCheck the clock. If it is right, run the cleanup yourself with --yes."
         )
     return summary

@@ -4,19 +4,12 @@ import logging
 import shutil
 import tempfile
 import time
-from functools import partial
 from pathlib import Path
 
-from flows.ingest import ingest
-from flows.reindex import reindex
-from flows.runtime.steps import start
-from index.objects.opening import open_gallery
-from index.search.searcher import Searcher
-from index.tables.view import View
+from flows.api import Gallery
 from schemas.options import Quality
 from schemas.settings import Settings
 from schemas.summaries import DemoAnswer, DemoSummary
-from workers.service.probes import Probes, search_photos
 from workers.vision.weights import cached, in_package
 
 _ENROLLED = 5  # photos of each person; one more is held out
@@ -27,17 +20,13 @@ logger = logging.getLogger(__name__)
 def run_demo(gallery: str | None) -> DemoSummary:
     started = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="facedex-demo-") as temporary:
-        settings = Settings.load(gallery=gallery or f"{temporary}/gallery", model="dlib")
-        photos = cached(settings.cache / "demo", _lay_out)
+        photos = cached(Settings.load().cache / "demo", _lay_out)
+        demo = Gallery(gallery or f"{temporary}/gallery", model="dlib")
         logger.info("Ingesting %s", photos / "enrolled")
-        ingested = start(ingest, str(photos / "enrolled"), settings.gallery, "dlib", "folders", Quality.STANDARD)
-        indexed = start(reindex, settings.gallery)
-
-        view = View.latest(open_gallery(settings))
+        ingested = demo.ingest(photos / "enrolled", labels="folders", quality=Quality.STANDARD)
+        indexed = demo.reindex()
         held_out = sorted((photos / "held-out").iterdir())
-        names = list(map(str, held_out))
-        search = partial(Searcher(view).search, k=1, fpir=settings.fpir)
-        results = search_photos(names, Probes(view.snapshot.recipe, settings).of_files(names), search)
+        results = demo.search(*held_out, k=1).results
 
     answers = []
     for photo, result in zip(held_out, results, strict=True):

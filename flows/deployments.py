@@ -25,25 +25,25 @@ _POLL_SECONDS = 2
 @flow(name="ingest", **_RETRIES)
 def ingest(source: str, gallery: str | None = None) -> IngestSummary:
     """The full listing, which catches what events have missed."""
-    return flows.ingest.ingest.fn(source, gallery, may_be_empty=True)
+    return flows.ingest.ingest.fn(source, Settings.load(gallery=gallery), may_be_empty=True)
 
 
 @flow(name="ingest-events", **_RETRIES)
 def ingest_events(source: str, gallery: str | None = None, photos: list[str] | None = None) -> IngestSummary:
     """Ingest the photos that an event names, and the inbox."""
-    return flows.events.ingest_events.fn(source, gallery, photos)
+    return flows.events.ingest_events.fn(source, Settings.load(gallery=gallery), photos)
 
 
 @flow(name="reindex", **_RETRIES)
 def reindex(gallery: str | None = None, full: bool = False) -> ReindexSummary:
     """Index the faces that are new since the last release."""
-    return flows.reindex.reindex.fn(gallery, full)
+    return flows.reindex.reindex.fn(Settings.load(gallery=gallery), full)
 
 
 @flow(name="cleanup", **_RETRIES)
 def cleanup(gallery: str | None = None) -> CleanupSummary:
     """Fold duplicates, review labels, purge what is dead and delete unused files."""
-    return flows.cleanup.require_retention_done(flows.cleanup.cleanup.fn(gallery))
+    return flows.cleanup.require_retention_done(flows.cleanup.cleanup.fn(Settings.load(gallery=gallery)))
 
 
 def serve_deployments(source: str, gallery: str, settings: Settings) -> None:

@@ -21,13 +21,13 @@ _PHOTOS_A_BATCH = 10_000
 
 @flow(name="ingest-events")
 def ingest_events(
-    source: str, gallery: str | None = None, photos: list[str] | None = None, index: bool = True
+    source: str, settings: Settings, photos: list[str] | None = None, index: bool = True
 ) -> IngestSummary:
     """Ingest one batch of the gallery's inbox, and these photos. Those outside the source are ignored.
 
     Without `index`, a long tail is left to the caller.
     """
-    settings = Settings.load(gallery=gallery, warm_actors=True)
+    settings = settings.model_copy(update={"warm_actors": True})
     watched, objects = Source(source, settings.gallery), open_gallery(settings)
     hints, hinted = inbox.take(objects, _PHOTOS_A_BATCH)
     only = sorted(filter(watched.may_hold, {*hinted, *(photos or ())}))

@@ -20,10 +20,9 @@ from index.log.commits import Log
 from index.objects.interface import Objects
 from index.objects.opening import open_gallery
 from index.sources.labels import Labels
-from index.sources.pending import Pending, PendingPhoto
+from index.sources.pending import Pending, PendingPhoto, Round
 from index.sources.source import Source
 from index.tables.job import Job
-from schemas.options import Device, Quality
 from schemas.settings import Settings
 from schemas.summaries import IngestSummary
 from workers.ingest.batches import Assignment, Backlog, BatchResult
@@ -39,20 +38,8 @@ logger = logging.getLogger(__name__)
 
 
 @flow(name="ingest")
-def ingest(
-    source: str,
-    gallery: str | None = None,
-    model: str | None = None,
-    labels: str | None = None,
-    quality: Quality | None = None,
-    min_face: int | None = None,
-    device: Device | None = None,
-    allow_deletions: bool | None = None,
-    may_be_empty: bool = False,
-) -> IngestSummary:
+def ingest(source: str, settings: Settings, may_be_empty: bool = False) -> IngestSummary:
     """Add the new and changed photos under a folder or an S3 prefix, and take out those that are gone."""
-    flags = {"model": model, "labels": labels, "quality": quality, "min_face": min_face, "device": device}
-    settings = Settings.load(gallery=gallery, allow_deletions=allow_deletions, **flags)
     photos, names, objects = prepare(source, settings, may_be_empty)
     with Job(objects) as job:
         adopt_settings(job, settings)
@@ -115,18 +102,28 @@ def embed_batch(actors: "PhotoActors", assignment: Assignment, batch: list[Pendi
 
 
 def _work_through(pending: Pending, assignment: Assignment, ledger: Ledger, upkeep: Upkeep, settings: Settings) -> None:
+    """Hand the pending photos to actors in batches, and commit their results as they come."""
     rounds, snapshot = pending.rounds(), assignment.view.snapshot
-    first = cache(lambda: list(itertools.islice(rounds, 1)))
-    # A run with nothing to do never loads Ray. A gallery's first has work, so Ray starts while a bucket is listed.
-    if (snapshot.table("photos") or not assignment.source.is_remote) and not first():
+
+    @cache
+    def first_round() -> Round | None:
+        return next(rounds, None)
+
+    def expected_photos() -> float:
+        first = first_round()
+        if first is None:
+            return 0
+        return first.size if first.last else math.inf
+
+    # A run with nothing to do never loads Ray. A new gallery is sure to have work, so for a bucket Ray starts at once,
+    # while the listing is under way.
+    start_at_once = assignment.source.is_remote and not snapshot.table("photos")
+    if not start_at_once and first_round() is None:
         return
     from workers.ingest.actors import photo_actors
 
-    def photos_in_all() -> float:
-        return sum(each.size if each.last else math.inf for each in first())
-
-    with photo_actors(snapshot.recipe, settings, photos_in_all) as actors, ledger:
-        for photos, count, _ in itertools.chain(first(), rounds):
+    with photo_actors(snapshot.recipe, settings, expected_photos) as actors, ledger:
+        for photos, count, _ in itertools.chain(filter(None, [first_round()]), rounds):
             backlog = Backlog(photos, count, actors.size)
             with progress("photos", count) as advance:
                 for result in in_flight(partial(embed_batch, actors, assignment), backlog.take, actors.size + 1):

@@ -35,10 +35,9 @@ _NAMED = 10
 
 
 @flow(name="migrate")
-def migrate(model: str, gallery: str | None = None, device: Device | None = None) -> MigrateSummary:
+def migrate(model: str, settings: Settings) -> MigrateSummary:
     """Move a gallery to another pack. The old one serves until the new one is whole."""
     started = time.monotonic()
-    settings = Settings.load(gallery=gallery, device=device)
     pack = find_pack(model)
     with Job(open_gallery(settings)) as job, cluster_map(least_tasks=_TASKS_WORTH_A_RAY) as run:
         changed = job.head.fingerprint != pack.fingerprint()
@@ -84,7 +83,7 @@ def _switch(job: Job, recipe: Recipe, run: MapFunction, settings: Settings) -> N
 
 def _staged(job: Job, recipe: Recipe, since: int, run: MapFunction, settings: Settings) -> list[TableFile]:
     assert recipe.model
-    stage = Reembedding(View(job.objects, job.head), job.id, recipe.model, settings.device).stage
+    stage = Reembedding(View(job.objects, job.head), job.id, recipe.model, settings.device, settings.node_cache).stage
     stretches = _stretches(job.head, since)
     list(run(partial(require_whole, job.objects), list({stretch.file for stretch in stretches})))
     outcomes: list[tuple[TableFile | None, list[str]]] = []

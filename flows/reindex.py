@@ -19,9 +19,8 @@ _WORTH_A_LOCAL_RAY = 500_000  # faces; fewer are indexed in less time than Ray s
 
 
 @flow(name="reindex")
-def reindex(gallery: str | None = None, full: bool = False, shard_size: int | None = None) -> ReindexSummary:
+def reindex(settings: Settings, full: bool = False) -> ReindexSummary:
     """Index the faces that are new since the last release, or with `full` all of them afresh."""
-    settings = Settings.load(gallery=gallery, shard_size=shard_size)
     with Job(open_gallery(settings)) as job:
         faces = job.head.faces - (0 if full else job.head.release.faces)
         with cluster_map(least_tasks=2 if faces >= _WORTH_A_LOCAL_RAY else math.inf) as run:

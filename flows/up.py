@@ -59,14 +59,16 @@ class _Child:
         raise FacedexError(f"The {self.name} did not start. Its message is above.")
 
 
-def run_all(source: str, settings: Settings, announce: Callable[[Addresses], None]) -> None:
-    """Until interrupted. A child that ends is started again. Children take their settings from the environment."""
+def run_all(
+    source: str, settings: Settings, environment: dict[str, str], announce: Callable[[Addresses], None]
+) -> None:
+    """Until interrupted. A child that ends is started again. Children take their settings from `environment`."""
     Access(settings)
     schedules(settings)
     listening(settings.host, settings.port).close()
     children: list[_Child] = []
     with ExitStack() as stack:
-        environment = {**os.environ, "PREFECT_LOGGING_LEVEL": os.environ.get("PREFECT_LOGGING_LEVEL", "WARNING")}
+        environment = {"PREFECT_LOGGING_LEVEL": "WARNING", **environment}
         home = stack.enter_context(tempfile.TemporaryDirectory(prefix="facedex-up-"))
         janitor = stack.enter_context(Janitor(home))
         environment["TMPDIR"] = home  # so that what a killed child leaves goes too

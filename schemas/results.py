@@ -69,6 +69,7 @@ class Comparison(Threshold):
 class Receipt(BaseModel):
     faces_erased: int
     face_ids: list[str]
+    faces_not_found: list[str] = []  # ids that were asked for, beside others that were erased
     identities: list[str]  # that those faces had
     purged: bool = False  # an erasure leaves its bytes to cleanup
     source_photos: list[str]  # facedex never changes these

@@ -104,6 +104,8 @@ class Settings(BaseSettings):
 
 def from_flags(kind: type[_Options], flags: Mapping[str, Any]) -> _Options:
     """A flag that is None was not given. A bad value is blamed on its flag, or else on its variable."""
+    if unknown := set(flags) - set(kind.model_fields):
+        raise UsageError(f"There is no setting {min(unknown)!r}. docs/commands.md lists them.")
     try:
         return kind(**{name: value for name, value in flags.items() if value is not None})
     except ValidationError as error:

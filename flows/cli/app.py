@@ -3,13 +3,14 @@
 import atexit
 import gc
 import logging
+import os
 import sys
 from typing import Annotated
 
 import typer
 
 from flows.cli import curating, evaluating, learning, reading, serving, writing
-from schemas.errors import FacedexError, UsageError
+from schemas.errors import FacedexError, UnconfirmedError, UsageError
 
 app = typer.Typer(
     help="Index your own photos for 1:N face search.",
@@ -57,6 +58,7 @@ def main() -> None:
     # Importing Prefect makes very many lasting objects. Collecting among them, then and at exit, slows a short run.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
+    os.environ.setdefault("OPENCV_FOR_THREADS_NUM", "1")  # its calls here are too small to share out
     handler = logging.StreamHandler(sys.stderr)
     for package in ("flows", "workers", "index"):
         logger = logging.getLogger(package)
@@ -65,5 +67,6 @@ def main() -> None:
     try:
         app(prog_name="facedex")
     except FacedexError as error:
-        print(f"facedex: {error}", file=sys.stderr)
+        advice = "\nAdd --yes to go ahead." if isinstance(error, UnconfirmedError) else ""
+        print(f"facedex: {error}{advice}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)

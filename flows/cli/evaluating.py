@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, Typer
 
-from flows.cli.options import DeviceFlag, Gallery, Json, Model
+from flows.cli.options import DeviceFlag, GalleryFlag, Json, Model
 from flows.cli.output import show
 from schemas.options import Device
 
@@ -27,7 +27,7 @@ def pairs(
     pair_list: Annotated[Path, Argument(metavar="PAIRS.txt", help="LFW's pairs.txt, or lines of A B 0|1.")],
     model: Model = None,
     report: Report = None,
-    gallery: Gallery = None,
+    gallery: GalleryFlag = None,
     device: DeviceFlag = None,
     json: Json = False,
 ) -> None:
@@ -49,7 +49,7 @@ def identify(
     ] = False,
     model: Model = None,
     report: Report = None,
-    gallery: Gallery = None,
+    gallery: GalleryFlag = None,
     device: DeviceFlag = None,
     json: Json = False,
 ) -> None:

@@ -5,7 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from flows.cli.options import DeviceFlag, Gallery, Json, Model, QualityFlag
+from flows.api import Gallery
+from flows.cli.options import DeviceFlag, GalleryFlag, Json, Model, QualityFlag
 from flows.cli.output import show
 from schemas.errors import FacedexError
 from schemas.options import Architecture, Loss, Tune
@@ -30,7 +31,7 @@ def train(
     quality: QualityFlag = None,
     seed: int | None = None,
     force: Annotated[bool, Option("--force", help="Write the pack even if it is no better.")] = False,
-    gallery: Gallery = None,
+    gallery: GalleryFlag = None,
     device: DeviceFlag = None,
     json: Json = False,
 ) -> None:
@@ -54,12 +55,9 @@ def train(
 
 def migrate(
     model: Annotated[str, Option(metavar="PACK", help="The pack to move to.")],
-    gallery: Gallery = None,
+    gallery: GalleryFlag = None,
     device: DeviceFlag = None,
     json: Json = False,
 ) -> None:
     """Embed the gallery's faces again with another pack, keeping ids, labels and erasures."""
-    from flows.migrate import migrate as flow
-    from flows.runtime.steps import start
-
-    show(start(flow, model, gallery, device), json)
+    show(Gallery(gallery).migrate(model, device=device), json)

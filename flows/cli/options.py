@@ -6,7 +6,7 @@ from typer import Argument, Option
 
 from schemas.options import Device, Quality
 
-Gallery = Annotated[
+GalleryFlag = Annotated[
     str | None,
     Option("--gallery", metavar="URI", help="A folder or s3://bucket/prefix. Default: FACEDEX_GALLERY, or ./gallery."),
 ]

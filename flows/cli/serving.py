@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from flows.cli.options import DeviceFlag, Gallery, Json, LabelsFlag, Model, QualityFlag, SourceArgument
+from flows.cli.options import DeviceFlag, GalleryFlag, Json, LabelsFlag, Model, QualityFlag, SourceArgument
 from flows.cli.output import show
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ Port = Annotated[int | None, Option(help="The query worker's. Default: 8000.")]
 def serve(
     host: Host = None,
     port: Port = None,
-    gallery: Gallery = None,
+    gallery: GalleryFlag = None,
     model: Model = None,
     device: DeviceFlag = None,
     json: Json = False,
@@ -42,7 +42,7 @@ def up(
     source: SourceArgument,
     host: Host = None,
     port: Port = None,
-    gallery: Gallery = None,
+    gallery: GalleryFlag = None,
     model: Model = None,
     labels: LabelsFlag = None,
     quality: QualityFlag = None,
@@ -56,12 +56,12 @@ def up(
         photos, settings = _prepared(
             source, gallery, model, quality, host=host, port=port, labels=labels, device=device
         )
-        run_all(photos.objects.uri, settings, lambda addresses: show(addresses, json))
+        run_all(photos.objects.uri, settings, _for_children(settings), lambda addresses: show(addresses, json))
 
 
 def intake(
     source: SourceArgument,
-    gallery: Gallery = None,
+    gallery: GalleryFlag = None,
     model: Model = None,
     labels: LabelsFlag = None,
     quality: QualityFlag = None,
@@ -77,12 +77,17 @@ def intake(
         Intake(photos, settings).run(lambda: show(Addresses(watching=photos.objects.uri), json))
 
 
-def deployments(source: SourceArgument, gallery: Gallery = None, labels: LabelsFlag = None, json: Json = False) -> None:
+def deployments(
+    source: SourceArgument, gallery: GalleryFlag = None, labels: LabelsFlag = None, json: Json = False
+) -> None:
     """Register the scheduled and event deployments with the server at PREFECT_API_URL, and run them."""
     from flows.deployments import serve_deployments
 
     with _until_stopped():
         photos, settings = _prepared(source, gallery, None, None, labels=labels)
+        environment = _for_children(settings)  # Prefect starts each run as a process with this one's environment
+        os.environ.clear()
+        os.environ.update(environment)
         # Prefect imports each flow with the working folder first on the path, where a `schemas.py` would hide ours.
         with tempfile.TemporaryDirectory(prefix="facedex-") as empty, chdir(empty):
             serve_deployments(photos.objects.uri, settings.gallery, settings)
@@ -91,7 +96,7 @@ def deployments(source: SourceArgument, gallery: Gallery = None, labels: LabelsF
 def _prepared(
     source: str, gallery: str | None, model: str | None, quality: str | None, **flags: object
 ) -> tuple["Source", "Settings"]:
-    """Make or check the gallery, and put the flags in the environment, where flow runs and children find them."""
+    """Make or check the gallery, and give the settings that a process which runs for long goes on with."""
     from flows.ingest import prepare
     from index.tables.job import Job
     from schemas.settings import Settings
@@ -101,13 +106,22 @@ def _prepared(
     photos, _, objects = prepare(source, settings, may_be_empty=True)
     with Job(objects) as job:
         adopt_settings(job, settings)
-    passed = {**flags, "gallery": objects.uri, "cache": settings.cache.absolute(), "warm_actors": True}
-    if settings.labels not in (None, "folders"):
-        passed["labels"] = os.path.abspath(os.path.expanduser(settings.labels))
-    os.environ.update({f"FACEDEX_{name.upper()}": str(value) for name, value in passed.items() if value is not None})
-    for name in ("FACEDEX_MODEL", "FACEDEX_QUALITY"):  # the gallery has them now, and `migrate` may change them
-        os.environ.pop(name, None)
-    return photos, Settings.load()
+    labels = settings.labels
+    if labels and labels != "folders":
+        labels = os.path.abspath(os.path.expanduser(labels))
+    lasting = {"gallery": objects.uri, "cache": settings.cache.absolute(), "labels": labels, "warm_actors": True}
+    # The gallery has the model and the quality level now, and `migrate` may change the model.
+    return photos, settings.model_copy(update={**lasting, "model": None, "quality": None})
+
+
+def _for_children(settings: "Settings") -> dict[str, str]:
+    """This process's environment, with the flags that it was given as variables."""
+    environment = dict(os.environ)
+    for name in ("gallery", "cache", "labels", "warm_actors", "model", "quality", "device", "host", "port"):
+        environment.pop(f"FACEDEX_{name.upper()}", None)
+        if (value := getattr(settings, name)) is not None:
+            environment[f"FACEDEX_{name.upper()}"] = str(value)
+    return environment
 
 
 @contextmanager

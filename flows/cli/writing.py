@@ -5,7 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from flows.cli.options import DeviceFlag, Gallery, Json, LabelsFlag, Model, QualityFlag, SourceArgument
+from flows.api import Gallery
+from flows.cli.options import DeviceFlag, GalleryFlag, Json, LabelsFlag, Model, QualityFlag, SourceArgument
 from flows.cli.output import show
 from schemas.errors import FacedexError
 
@@ -27,7 +28,7 @@ def demo(
 
 def ingest(
     source: SourceArgument,
-    gallery: Gallery = None,
+    gallery: GalleryFlag = None,
     model: Model = None,
     labels: LabelsFlag = None,
     quality: QualityFlag = None,
@@ -44,15 +45,13 @@ def ingest(
     json: Json = False,
 ) -> None:
     """Add the new and changed photos under a folder or an S3 prefix, and take out those that are gone."""
-    from flows.ingest import ingest as flow
-    from flows.runtime.steps import start
-
-    show(start(flow, source, gallery, model, labels, quality, min_face, device, allow_deletions or None), json)
+    opened = Gallery(gallery, model=model, labels=labels, quality=quality, min_face=min_face, device=device)
+    show(opened.ingest(source, allow_deletions=allow_deletions or None), json)
 
 
 def import_vectors(
     file: Annotated[Path, Argument(help="Parquet with the columns photo, embedding and, if wanted, identity.")],
-    gallery: Gallery = None,
+    gallery: GalleryFlag = None,
     model: Annotated[
         str | None,
         Option(metavar="PACK", help="The pack that made the vectors. A new gallery needs it to take photos."),
@@ -60,29 +59,16 @@ def import_vectors(
     json: Json = False,
 ) -> None:
     """Add vectors that were made elsewhere."""
-    from flows import import_vectors as importing
-    from schemas.settings import Settings
-
-    show(importing.import_vectors(file, Settings.load(gallery=gallery, model=model)), json)
+    show(Gallery(gallery).import_(file, model=model), json)
 
 
 def reindex(
-    gallery: Gallery = None,
+    gallery: GalleryFlag = None,
     full: Annotated[bool, Option("--full", help="Train again and rebuild every shard.")] = False,
     shard_size: Annotated[int | None, Option(metavar="N", help="The most faces in one shard.")] = None,
-    plan: Annotated[
-        int | None, Option(metavar="N", min=1, max=10**12, help="Only print the sizing for N faces.")
-    ] = None,
+    plan: Annotated[int | None, Option(metavar="N", help="Only print the sizing for N faces.")] = None,
     json: Json = False,
 ) -> None:
     """Build and publish a release of the index."""
-    if plan:
-        from schemas.settings import Settings
-        from workers.service.plans import sizing
-
-        show(sizing(plan, Settings.load(gallery=gallery, shard_size=shard_size)), json)
-        return
-    from flows.reindex import reindex as flow
-    from flows.runtime.steps import start
-
-    show(start(flow, gallery, full, shard_size), json)
+    opened = Gallery(gallery, shard_size=shard_size)
+    show(opened.reindex(full=full) if plan is None else opened.reindex(plan=plan), json)

@@ -78,7 +78,7 @@ class Intake:
         self._hinted.wait(_INBOX_SECONDS)
         self._hinted.clear()
         if not inbox.is_empty(self._objects):
-            done = start(ingest_events, self._source.objects.uri, self._objects.uri, index=False)
+            done = start(ingest_events, self._source.objects.uri, self._settings, index=False)
             self._grown.set()
             logger.info("Events: %s photo(s) processed, %s deleted", done.photos_processed, done.photos_deleted)
 
@@ -86,7 +86,7 @@ class Intake:
         self._relist.wait()
         self._relist.clear()
         try:
-            done = start(ingest, self._source.objects.uri, self._objects.uri, may_be_empty=True)
+            done = start(ingest, self._source.objects.uri, self._settings, may_be_empty=True)
         except Exception:
             self._relist.set()
             raise

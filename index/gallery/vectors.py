@@ -34,7 +34,7 @@ def read_npy(path: Path, dimension: int | None) -> Floats:
     """The unit vectors in a .npy file. With no `dimension`, vectors of any length are accepted."""
     try:
         with _npy(path):
-            return _rows(np.lib.format.open_memmap(path, mode="r"), dimension, path)
+            return rows_of_vectors(np.lib.format.open_memmap(path, mode="r"), dimension, path)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
 
@@ -46,10 +46,11 @@ def parse_npy(data: bytes, dimension: int) -> Floats:
         np.lib.format.read_magic(file)
         shape, by_column, kind = np.lib.format.read_array_header_1_0(file)
         values = np.frombuffer(data, kind, offset=file.tell()).reshape(shape, order="F" if by_column else "C")
-        return _rows(values, dimension, "The body")
+        return rows_of_vectors(values, dimension, "The body")
 
 
-def _rows(values: np.ndarray, dimension: int | None, origin: object) -> Floats:
+def rows_of_vectors(values: np.ndarray, dimension: int | None, origin: object) -> Floats:
+    """The unit vectors in an array of one or several. `origin` names the array in an error."""
     if values.ndim not in (1, 2) or values.dtype.kind not in "fiu":
         raise InputError(
             f"{origin} holds {values.dtype} in shape {values.shape}. It needs one vector of numbers a row."

@@ -93,7 +93,8 @@ def prune_cache(objects: Objects, wanted: Iterable[Blob]) -> None:
     if folder is None:
         return
     for path in folder.glob("*"):
-        if path.stem not in digests:
+        # A download in progress has the digest and several suffixes for a name.
+        if path.name.partition(".")[0] not in digests:
             path.unlink(missing_ok=True)
 
 

@@ -90,14 +90,14 @@ class Searcher:
         return Neighbours.merged(parts, k)
 
     def matches(self, queries: Floats, fpir: float, only: Filter = EVERYTHING) -> list[Hit]:
-        """Every face that any of the queries matches, best first."""
+        """Every face that any of the queries matches, with its best score, best first."""
         hits: dict[str, Hit] = {}
         k = _FIRST_MATCHES
         while len(queries):
             results = self.search(queries, k, fpir, only)
-            matching = [hit for result in results for hit in result.hits if hit.match]
-            for hit in sorted(matching, key=lambda hit: hit.score):  # a face keeps this round's best score
-                hits[hit.face_id] = hit
+            for hit in (hit for result in results for hit in result.hits if hit.match):
+                if hit.face_id not in hits or hit.score > hits[hit.face_id].score:
+                    hits[hit.face_id] = hit
             unfinished = [len(each.hits) == k and each.hits[-1].match for each in results]
             queries, k = queries[unfinished], _MORE * k
         return sorted(hits.values(), key=lambda hit: -hit.score)

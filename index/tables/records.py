@@ -1,12 +1,14 @@
 """A photo with its faces, as plain rows, for edits that touch a few at a time."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from index.tables.parquet import nulls, vectors_of
+from schemas.boxes import overlaps
 
 Row = dict[str, Any]  # by column name; a missing column is null
 
@@ -79,15 +81,6 @@ def at_place(faces: Iterable[Row], other: Row) -> Row | None:
     on_page = [face for face in faces if face.get("box") and face.get("page") == page]
     if not on_page:
         return None
-    best = max(on_page, key=lambda face: overlap(face["box"], box))
-    return best if overlap(best["box"], box) >= _SAME_PLACE else None
-
-
-def overlap(a: Sequence[int], b: Sequence[int]) -> float:
-    """The intersection over union of two boxes, each given as x1, y1, x2, y2."""
-    shared_width = max(0, min(a[2], b[2]) - max(a[0], b[0]))
-    shared_height = max(0, min(a[3], b[3]) - max(a[1], b[1]))
-    intersection = shared_width * shared_height
-    area_a = (a[2] - a[0]) * (a[3] - a[1])
-    area_b = (b[2] - b[0]) * (b[3] - b[1])
-    return intersection / max(1, area_a + area_b - intersection)
+    boxes = np.array([face["box"] for face in on_page], np.float32)
+    shares = overlaps(np.array([box], np.float32), boxes)[0]
+    return on_page[shares.argmax()] if shares.max() >= _SAME_PLACE else None

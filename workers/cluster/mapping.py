@@ -11,6 +11,8 @@ from index.parallel import MapFunction, Result, Task
 from schemas.privacy import cluster_address
 from workers.cluster import runtime
 
+_RETRIES = 6  # of a task whose worker dies
+
 
 @contextmanager
 def cluster_map(least_tasks: float) -> Iterator[MapFunction]:
@@ -27,7 +29,7 @@ def cluster_map(least_tasks: float) -> Iterator[MapFunction]:
             # Ray gives a task as many threads as it has cores. Asking for more than are free would wait out an ingest.
             smallest = int(min((node["CPU"] for node in runtime.nodes().values()), default=1))
             cores_per_task = max(1, min(smallest, free_cores() // len(tasks)))
-            remote: Any = ray.remote(num_cpus=cores_per_task)(_call)
+            remote: Any = ray.remote(num_cpus=cores_per_task, max_retries=_RETRIES)(_call)
             shared = ray.put(function)
             references = [remote.remote(shared, task) for task in tasks]
             return [runtime.result_of(reference) for reference in references]
@@ -40,7 +42,7 @@ def on_every_node(function: Callable[[], None]) -> None:
     function()
     if cluster_address():
         with runtime.connected():
-            remote: Any = ray.remote(num_cpus=0)(_call)
+            remote: Any = ray.remote(num_cpus=0, max_retries=_RETRIES)(_call)
             placed = [remote.options(scheduling_strategy=runtime.on_node(node)) for node in runtime.nodes()]
             references = [each.remote(lambda _: function(), None) for each in placed]
             for reference in references:

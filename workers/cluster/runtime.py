@@ -11,7 +11,7 @@ from typing import Any
 
 import ray
 from ray._private.node import Node
-from ray.exceptions import RayTaskError
+from ray.exceptions import RayTaskError, WorkerCrashedError
 from ray.job_config import JobConfig
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -141,3 +141,5 @@ def result_of(reference: Any, timeout: float | None = None) -> Any:
         if isinstance(error.cause, FacedexError):
             raise error.cause from None
         raise
+    except WorkerCrashedError:
+        raise ClusterError("A Ray worker died each time that it tried a task. Check the nodes' memory.") from None

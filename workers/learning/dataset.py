@@ -13,7 +13,7 @@ from index.upkeep.review import fit_scores
 from schemas.arrays import Floats, Ints, Mask, Pixels
 from schemas.errors import InputError
 from schemas.options import Device, Quality, Rejection
-from schemas.settings import NodeCache, Settings
+from schemas.settings import NodeCache
 from workers.learning.embedding import Shot, bytes_of
 from workers.learning.metrics import stranger_scores
 from workers.models.loaded import loaded_pipeline
@@ -48,9 +48,8 @@ class Dataset:
         quality: Quality,
         work: Path,
         run: MapFunction,
-        cache: NodeCache | None = None,
+        cache: NodeCache,
     ) -> Self:
-        cache = cache or Settings.load().node_cache
         if not paths:
             raise InputError("There are no photos in folders. Give a folder for each person.")
         if not (work / "vectors.npy").exists():

@@ -12,7 +12,7 @@ from index.parallel import MapFunction, in_parts
 from schemas.arrays import Floats, Ints, Mask
 from schemas.errors import InputError
 from schemas.options import Device, Quality
-from schemas.settings import NodeCache, Settings
+from schemas.settings import NodeCache
 from workers.learning.hard_cases import spoiled
 from workers.models.loaded import loaded_pipeline
 from workers.vision.pipeline import Faces
@@ -39,10 +39,7 @@ class MainFaces:
     profile: Mask
 
     @classmethod
-    def of(
-        cls, shots: Sequence[Shot], model: str, device: Device, run: MapFunction, cache: NodeCache | None = None
-    ) -> Self:
-        cache = cache or Settings.load().node_cache
+    def of(cls, shots: Sequence[Shot], model: str, device: Device, run: MapFunction, cache: NodeCache) -> Self:
         parts = run(partial(_main_faces, model, device, cache), list(in_parts(shots, _PHOTOS_A_TASK)))
         vectors, boxes, turns = map(np.concatenate, zip(*parts, strict=True))
         named = np.array([shot.path.parent.name.lower() == "profile" for shot in shots])

@@ -3,28 +3,27 @@
 import itertools
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from typing import NamedTuple
 
 import numpy as np
 
 from index.gallery.audit import AuditLog
-from index.gallery.erasure import Target, erase
+from index.gallery.erasure import Target
 from index.gallery.status import gallery_status
-from index.search.filters import Filter
-from index.tables.job import Job
 from index.tables.view import View
 from schemas.arrays import Floats
-from schemas.errors import FacedexError, InputError, PhotoError, UnavailableError
+from schemas.errors import FacedexError, InputError, NotFoundError, PhotoError, UnavailableError
 from schemas.results import FaceResult, Receipt
 from schemas.settings import Settings
 from schemas.summaries import Status
 from workers.query.lanes import Lane
 from workers.query.live import LiveGallery, Serving
 from workers.query.metrics import Metrics
-from workers.service.erasing import receipt_for, require_found
-from workers.service.probes import Probes
+from workers.service.erasing import erase
+from workers.service.probes import ProbeReader
+from workers.service.searching import Asked, Audit
 from workers.vision.pipeline import Faces
 
 _PHOTOS_AT_ONCE = 8
@@ -34,22 +33,15 @@ _AUDIT_SECONDS = 1
 _MOST_UNAUDITED = 100_000  # requests
 
 
-class Asked(NamedTuple):
-    """Requests that ask alike are searched together."""
-
-    k: int
-    fpir: float
-    only: Filter
-    per_identity: bool = False
-
-
 class _Query(NamedTuple):
     serving: Serving
     asked: Asked
     vectors: Floats
 
 
-class Service:
+class Worker:
+    """What the routes of one process share. Requests that ask alike are searched together."""
+
     def __init__(self, gallery: LiveGallery, settings: Settings) -> None:
         self.gallery, self.settings = gallery, settings
         self.audit = AuditLog(gallery.objects)
@@ -64,9 +56,9 @@ class Service:
         return self.gallery.current()
 
     async def faces_in(self, serving: Serving, photo: bytes) -> Faces | PhotoError:
-        if not serving.probes:
+        if not serving.reader:
             raise InputError("This gallery's vectors were imported without a model, so it answers vectors only.")
-        return await self._photos((serving.probes, photo))
+        return await self._photos((serving.reader, photo))
 
     async def search(self, serving: Serving, asked: Asked, vectors: Floats) -> list[FaceResult]:
         lane = self._quick if len(vectors) * asked.k <= _QUICK_HITS else self._bulk
@@ -79,17 +71,25 @@ class Service:
             self._status = status = gallery_status(view, self.settings.fpir)
         return status
 
-    def erase(self, target: Target, what: str, record: Callable[[list[str]], None]) -> Receipt:
-        with Job(self.gallery.objects) as job:
-            erased = erase(job, target)
-        if erased.records:
-            record([face["face_id"] for face in erased.faces])
-        self.gallery.refresh()
-        require_found(erased, what)
-        self.audit.flush()
-        searcher = self.gallery.serving.searcher
-        comparable = searcher.snapshot.fingerprint == job.head.fingerprint
-        return receipt_for(erased, searcher if comparable else None, self.settings.fpir)
+    def erase(self, target: Target, audit: Audit) -> Receipt:
+        """This worker has applied the erasure, and written its audit row, before it replies."""
+
+        def apply_and_audit(faces: Iterable[str]) -> None:
+            audit(faces)
+            self.gallery.refresh()
+            self.audit.flush()
+
+        try:
+            return erase(
+                self.gallery.objects,
+                target,
+                self.settings.fpir,
+                apply_and_audit,
+                lambda: nullcontext(self.gallery.serving.searcher),
+            )
+        except NotFoundError:
+            self.gallery.refresh()  # another worker may just have erased it
+            raise
 
     @contextmanager
     def auditing(self) -> Iterator[None]:
@@ -108,11 +108,11 @@ class Service:
             stopping.set()
             self.audit.flush()
 
-    def _embed(self, requests: list[tuple[Probes, bytes]]) -> list[Faces | PhotoError]:
+    def _embed(self, requests: list[tuple[ProbeReader, bytes]]) -> list[Faces | PhotoError]:
         results = []
         with self.metrics.stage("embed"):
-            for probes, alike in itertools.groupby(requests, lambda request: request[0]):  # two, as a model changes
-                results += probes.of_bytes(photo for _, photo in alike)
+            for reader, alike in itertools.groupby(requests, lambda request: request[0]):  # two, as a model changes
+                results += reader.of_bytes(photo for _, photo in alike)
         return results
 
     def _search(self, queries: list[_Query]) -> Sequence[list[FaceResult]]:

@@ -11,7 +11,7 @@ from index.gallery.vectors import parse_npy, unit_vectors
 from schemas.api import MAX_BODY, MAX_HITS, MAX_ROWS, NPY, VectorQuery
 from schemas.arrays import Floats
 from schemas.errors import InputError, TooLargeError
-from workers.query.batching import Asked
+from workers.service.searching import Asked
 
 MultiPartParser.spool_max_size = MAX_BODY  # or a probe photo would be written to a temporary file
 

@@ -19,8 +19,8 @@ from index.tables.view import View
 from schemas.errors import FacedexError, UnavailableError
 from schemas.log import Snapshot
 from schemas.settings import Settings
-from workers.service.opening import open_searcher
-from workers.service.probes import Probes
+from workers.service.probes import ProbeReader
+from workers.service.session import open_searcher
 
 _POLL_SECONDS = 0.25
 _RETRY_SECONDS = 5  # after a release has failed to load
@@ -33,7 +33,7 @@ class Serving(NamedTuple):
     """What one request uses throughout. Both parts are of the same model."""
 
     searcher: Searcher
-    probes: Probes | None
+    reader: ProbeReader | None
 
 
 class LiveGallery:
@@ -158,7 +158,7 @@ class LiveGallery:
             local = () if searcher.is_remote else searcher.release.blobs
             inodes = {blob.name: local_blob(self.objects, blob).stat().st_ino for blob in local}
             searcher.search(np.eye(1, snapshot.recipe.dimension, dtype=np.float32), 1, self._settings.fpir)
-            serving = Serving(searcher, self._probes_for(snapshot))
+            serving = Serving(searcher, self._reader_for(snapshot))
             with self._turn:
                 self._advance(serving, snapshot)
             self._damage, self._inodes = None, inodes
@@ -167,13 +167,13 @@ class LiveGallery:
         closing.daemon = True
         closing.start()
 
-    def _probes_for(self, snapshot: Snapshot) -> Probes | None:
+    def _reader_for(self, snapshot: Snapshot) -> ProbeReader | None:
         if self._serving and self._serving.searcher.snapshot.fingerprint == snapshot.fingerprint:
-            return self._serving.probes
+            return self._serving.reader
         if not snapshot.recipe.model:
             return None
         # --model says where the pack at the start is, and not where a later one will be.
         settings = self._settings.model_copy(update={"model": None}) if self._serving else self._settings
-        probes = Probes(snapshot.recipe, settings, lasting=True)
-        probes.warm_up()
-        return probes
+        reader = ProbeReader(snapshot.recipe, settings, lasting=True)
+        reader.warm_up()
+        return reader

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable
+from functools import partial
 from typing import Annotated
 
 import numpy as np
@@ -9,9 +10,7 @@ from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel
 from starlette.concurrency import run_in_threadpool
 
-from index.gallery.audit import matched
 from index.gallery.erasure import Target
-from index.search.filters import Filter
 from index.sources import inbox
 from index.sources.labels import identity_name
 from index.sources.notifications import photos_in
@@ -19,14 +18,16 @@ from index.tables.view import View
 from schemas.api import MAX_LISTED, MAX_PREFIXES, Accepted, ErrorBody, Face, FaceList, FailedPhotos, Identity
 from schemas.errors import InputError, PhotoError, TooLargeError, UnconfirmedError
 from schemas.options import Failure, Rejection
-from schemas.results import Comparison, FaceResult, QueryResult, Receipt, SearchResults
+from schemas.results import Comparison, QueryResult, Receipt, SearchResults
 from schemas.settings import MAX_K
 from schemas.summaries import Status
 from workers.query import bodies
-from workers.query.batching import Asked, Service
+from workers.query.batching import Worker
 from workers.query.gate import route_of
 from workers.service import looking_up
-from workers.service.probes import compare_photos, search_photos
+from workers.service.erasing import target_of
+from workers.service.probes import compare_photos, photo_results
+from workers.service.searching import Asked, audited, filter_of, vector_results
 from workers.vision.pipeline import Faces
 
 _SMALL_BODY, _FEW_HITS = 64 << 10, 500  # larger ones are parsed or written off the event loop
@@ -47,9 +48,9 @@ class _Asking(BaseModel):
     ] = []
     per_identity: Annotated[bool, Query(description="One hit for each identity.")] = False
 
-    def of(self, service: Service) -> Asked:
-        only = Filter(tuple(map(identity_name, self.identity)), tuple(filter(None, self.prefix)))
-        return Asked(self.k or service.settings.k, self.fpir or service.settings.fpir, only, self.per_identity)
+    def of(self, worker: Worker) -> Asked:
+        only = filter_of(self.identity, self.prefix)
+        return Asked(self.k or worker.settings.k, self.fpir or worker.settings.fpir, only, self.per_identity)
 
 
 Asking = Annotated[_Asking, Query()]
@@ -58,12 +59,12 @@ Asking = Annotated[_Asking, Query()]
 @router.post("/search", response_model=SearchResults, openapi_extra=bodies.PHOTO_BODY)
 async def search(request: Request, asking: Asking) -> Response:
     """Search every face in a photo, the main face first."""
-    service = _service(request)
+    worker = _worker(request)
     ((name, data),) = await bodies.uploads_in(request, "image")
-    serving = service.current()
-    faces = _within_limits(await service.faces_in(serving, data))
-    found = await service.search(serving, asking.of(service), faces.vectors) if isinstance(faces, Faces) else []
-    return await _answer(request, search_photos([name], [faces], lambda _: found))
+    serving = worker.current()
+    faces = _within_limits(await worker.faces_in(serving, data))
+    found = await worker.search(serving, asking.of(worker), faces.vectors) if isinstance(faces, Faces) else []
+    return await _answer(request, photo_results([name], [faces], found))
 
 
 @router.post("/identify", response_model=SearchResults, openapi_extra=bodies.PHOTO_BODY)
@@ -75,26 +76,24 @@ async def identify(request: Request, asking: Asking) -> Response:
 @router.post("/search/vectors", response_model=SearchResults, openapi_extra=bodies.VECTORS_BODY)
 async def search_vectors(request: Request, asking: Asking) -> Response:
     """Search vectors of the gallery's model, given as JSON or as an .npy file. There is one result for each."""
-    service, body = _service(request), await request.body()
-    serving = service.current()
-    arguments = body, asking.of(service), serving.searcher.snapshot.recipe.dimension
+    worker, body = _worker(request), await request.body()
+    serving = worker.current()
+    arguments = body, asking.of(worker), serving.searcher.snapshot.recipe.dimension
     small = len(body) <= _SMALL_BODY
     vectors, asked = bodies.vectors_in(*arguments) if small else await run_in_threadpool(bodies.vectors_in, *arguments)
-    found = await service.search(serving, asked, vectors)
-    return await _answer(
-        request, [QueryResult(query=f"vectors[{row}]", faces=[each]) for row, each in enumerate(found)]
-    )
+    found = await worker.search(serving, asked, vectors)
+    return await _answer(request, vector_results("vectors", found))
 
 
 @router.post("/compare", openapi_extra=bodies.described(bodies.form_of("a", "b")))
 async def compare(request: Request, fmr: Annotated[float | None, Query(gt=0, lt=1)] = None) -> Comparison:
     """Say whether the main faces of two photos are the same person. `fmr` is the share of others that may match."""
-    service = _service(request)
+    worker = _worker(request)
     photos = await bodies.uploads_in(request, "a", "b")
-    serving = service.current()
-    found = list(map(_within_limits, await asyncio.gather(*(service.faces_in(serving, data) for _, data in photos))))
+    serving = worker.current()
+    found = list(map(_within_limits, await asyncio.gather(*(worker.faces_in(serving, data) for _, data in photos))))
     _record(request, [])
-    return compare_photos(["`a`", "`b`"], found, serving.searcher.matcher, fmr or service.settings.fmr)
+    return compare_photos(["`a`", "`b`"], found, serving.searcher.matcher, fmr or worker.settings.fmr)
 
 
 @router.get("/faces/{id}")
@@ -111,14 +110,14 @@ def crop(request: Request, id: str) -> Response:
 @router.get("/faces/{id}/similar", response_model=SearchResults)
 async def similar(request: Request, id: str, asking: Asking) -> Response:
     """Search for a stored face. The face itself is left out."""
-    service = _service(request)
-    serving, asked = service.current(), asking.of(service)
+    worker = _worker(request)
+    serving, asked = worker.current(), asking.of(worker)
     _, stored = await run_in_threadpool(looking_up.stored_face, view := _view(request), id)
     if view.snapshot.fingerprint != serving.searcher.snapshot.fingerprint:  # a new model is still loading
         _, stored = await run_in_threadpool(looking_up.stored_face, serving.searcher.view, id)
     if stored["embedding"] is None:
         raise InputError(f"This face was rejected as {stored['rejected']}, so it has no vector.")
-    (found,) = await service.search(serving, asked._replace(k=asked.k + 1), np.array([stored["embedding"]]))
+    (found,) = await worker.search(serving, asked._replace(k=asked.k + 1), np.array([stored["embedding"]]))
     hits = [hit for hit in found.hits if hit.face_id not in (id, stored["copy_of"])][: asked.k]
     own = {"hits": hits, "box": stored["box"], "quality": stored["quality"]}
     return await _answer(request, [QueryResult(query=id, faces=[found.model_copy(update=own)])])
@@ -131,7 +130,7 @@ def identity(request: Request, name: str, limit: Limit = MAX_LISTED) -> Identity
 
 @router.get("/status")
 def status(request: Request) -> Status:
-    return _service(request).status(_view(request))
+    return _worker(request).status(_view(request))
 
 
 @router.get("/rejections/{reason}")
@@ -149,21 +148,19 @@ def failures(request: Request, reason: Failure, limit: Limit = 50) -> FailedPhot
 @router.delete("/faces/{id}")
 def erase_face(request: Request, id: str, force: Force = False) -> Receipt:
     """Erase a face and its copies. Needs an admin key."""
-    return _erase(request, Target(faces=[id], confirmed=force), "such face")
+    return _erase(request, target_of(None, None, [id], force))
 
 
 @router.delete("/identities/{name:path}")
 def erase_identity(request: Request, name: str, force: Force = False) -> Receipt:
     """Erase every face of an identity. Needs an admin key."""
-    return _erase(
-        request, Target(identities=list(filter(None, [identity_name(name)])), confirmed=force), "such identity"
-    )
+    return _erase(request, target_of(name, None, [], force))
 
 
 @router.delete("/photos")
 def erase_photo(request: Request, uri: str, force: Force = False) -> Receipt:
     """Erase every face in a photo. Needs an admin key."""
-    return _erase(request, Target(photos=[uri], confirmed=force), "such photo")
+    return _erase(request, target_of(None, uri, [], force))
 
 
 @router.post(
@@ -174,17 +171,17 @@ def erase_photo(request: Request, uri: str, force: Force = False) -> Receipt:
 async def events(request: Request) -> Accepted:
     """Take a bucket notification. It is stored before this replies, for the intake to act on. Needs an admin key."""
     photos = await run_in_threadpool(photos_in, await request.body())
-    await run_in_threadpool(inbox.post, _service(request).gallery.objects, photos)
+    await run_in_threadpool(inbox.post, _worker(request).gallery.objects, photos)
     return Accepted(photos=len(photos))
 
 
-def _service(request: Request) -> Service:
-    service: Service = request.app.state.service
-    return service
+def _worker(request: Request) -> Worker:
+    worker: Worker = request.app.state.worker
+    return worker
 
 
 def _view(request: Request) -> View:
-    gallery = _service(request).gallery
+    gallery = _worker(request).gallery
     gallery.current()
     return View(gallery.objects, gallery.head)
 
@@ -196,21 +193,19 @@ def _within_limits(faces: Faces | PhotoError) -> Faces | PhotoError:
 
 
 def _record(request: Request, faces: Iterable[str]) -> None:
-    _service(request).audit.record(request.state.key, route_of(request.scope), faces, request.state.id)
+    _worker(request).audit.record(request.state.key, route_of(request.scope), faces, request.state.id)
 
 
-def _erase(request: Request, target: Target, what: str) -> Receipt:
+def _erase(request: Request, target: Target) -> Receipt:
     try:
-        return _service(request).erase(target, what, lambda faces: _record(request, faces))
+        return _worker(request).erase(target, partial(_record, request))
     except UnconfirmedError as error:
         raise UnconfirmedError(f"{error} Add force=true to go ahead.") from None
 
 
 async def _answer(request: Request, results: list[QueryResult]) -> Response:
     def written() -> str:
-        _record(request, matched(faces))
-        return SearchResults(results=results).model_dump_json()
+        return audited(results, partial(_record, request)).model_dump_json()
 
-    faces: list[FaceResult] = [face for result in results for face in result.faces]
-    few = sum(len(face.hits) for face in faces) <= _FEW_HITS
+    few = sum(len(face.hits) for result in results for face in result.faces) <= _FEW_HITS
     return Response(written() if few else await run_in_threadpool(written), media_type="application/json")

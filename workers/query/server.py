@@ -21,7 +21,7 @@ from schemas.api import ErrorBody, Health
 from schemas.errors import FacedexError
 from schemas.settings import Settings
 from workers.query.access import Access
-from workers.query.batching import Service
+from workers.query.batching import Worker
 from workers.query.gate import Gate, JsonLines, error_response
 from workers.query.live import LiveGallery
 from workers.query.routes import router
@@ -36,9 +36,9 @@ def serve(settings: Settings, announce: Callable[[str], None]) -> None:
     """Ends after SIGINT or SIGTERM, when running requests have been answered and audited."""
     access = Access(settings)
     with listening(settings.host, settings.port) as listener, LiveGallery(settings) as gallery:
-        service = Service(gallery, settings)
+        worker = Worker(gallery, settings)
         config = uvicorn.Config(
-            Gate(application(service), access, service.metrics, settings.max_requests),
+            Gate(application(worker), access, worker.metrics, settings.max_requests),
             log_config=None,
             access_log=False,
             server_header=False,
@@ -51,11 +51,11 @@ def serve(settings: Settings, announce: Callable[[str], None]) -> None:
         gc.freeze()
         listener.listen()
         announce(url_of(settings.host, settings.port))
-        with service.auditing():
+        with worker.auditing():
             uvicorn.Server(config).run([listener])
 
 
-def application(service: Service) -> FastAPI:
+def application(worker: Worker) -> FastAPI:
     async def refuse(request: Request, error: Exception) -> Response:
         return error_response(error, request.state.id)
 
@@ -70,7 +70,7 @@ def application(service: Service) -> FastAPI:
             (HTTPException, RequestValidationError, ValidationError, FacedexError, ClientDisconnect, 500), refuse
         ),
     )
-    app.state.service = service
+    app.state.worker = worker
     app.include_router(router)
     app.mount("/console", StaticFiles(directory=_CONSOLE))
 
@@ -86,12 +86,12 @@ def application(service: Service) -> FastAPI:
     @app.get("/readyz", responses={503: {"model": ErrorBody}})
     async def readyz() -> Health:
         """The models are warm, and the gallery is up to date."""
-        service.current()
+        worker.current()
         return Health(status="ready")
 
     @app.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
     def metrics() -> Response:
-        return Response(service.metrics.text(), media_type=CONTENT_TYPE_LATEST)
+        return Response(worker.metrics.text(), media_type=CONTENT_TYPE_LATEST)
 
     document = app.openapi()
     document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}

@@ -1,8 +1,9 @@
-"""Searching and comparing by photo."""
+"""Finding the faces in the photos that are searched for or compared."""
 
 import io
 import os
-from collections.abc import Callable, Iterable, Sequence
+import threading
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 import numpy as np
@@ -22,7 +23,7 @@ from workers.vision.pipeline import Faces, Pipeline
 _WARM_FACES = 5
 
 
-class Probes:
+class ProbeReader:
     """Turns probe photos into faces as the gallery's own were, except that poor faces are embedded too."""
 
     def __init__(self, recipe: Recipe, settings: Settings, lasting: bool = False) -> None:
@@ -31,6 +32,7 @@ class Probes:
         pipeline = Pipeline(gallery_pack(recipe, settings.model), settings.cache, device, os.cpu_count() or 1)
         level = Quality.STANDARD if recipe.quality is Quality.OFF else recipe.quality
         self._embedder = pipeline.embedder
+        self._turn = threading.Lock()  # a pipeline takes one thread at a time
         self.poor_regions = pipeline.poor_regions
         self._process = partial(pipeline.process, level=level, min_face=recipe.min_face, embed_rejected=True)
 
@@ -41,34 +43,41 @@ class Probes:
         self._embedder.embed([np.zeros((self._embedder.side, self._embedder.side, 3), np.uint8)] * _WARM_FACES)
 
     def of_bytes(self, photos: Iterable[bytes]) -> list[Faces | PhotoError]:
-        return list(self._process(photos))
+        """The photos share the networks' batches."""
+        with self._turn:
+            return list(self._process(photos))
 
-    def of_files(self, photos: Iterable[str]) -> list[Faces | PhotoError]:
-        read = map(read_photo, photos)
-        return [data if isinstance(data, PhotoError) else self.of_bytes([data])[0] for data in read]
+    def read(self, photos: Iterable[str | bytes]) -> list[Faces | PhotoError]:
+        """Each is a path, a URI or the bytes themselves. Only one file is in memory at a time."""
+        contents = (read_photo(photo) if isinstance(photo, str) else photo for photo in photos)
+        return [data if isinstance(data, PhotoError) else self.of_bytes([data])[0] for data in contents]
 
 
-def search_photos(
-    photos: Sequence[str], found: Sequence[Faces | PhotoError], search: Callable[[Floats], list[FaceResult]]
-) -> list[QueryResult]:
+def vectors_in(found: Sequence[Faces | PhotoError], dimension: int) -> Floats:
+    """Those of all the photos' faces, in order."""
     vectors = [faces.vectors for faces in found if isinstance(faces, Faces)]
-    answers = iter(search(np.concatenate(vectors)) if vectors else ())
-    results = []
-    for photo, faces in zip(photos, found, strict=True):
-        name = photo.encode(errors="backslashreplace").decode()
+    return np.concatenate([np.empty((0, dimension), np.float32), *vectors])
+
+
+def photo_results(
+    names: Sequence[str], found: Sequence[Faces | PhotoError], answers: Iterable[FaceResult]
+) -> list[QueryResult]:
+    """`answers` has one for each of `vectors_in(found)`. This deals them out to their photos and faces."""
+    remaining, results = iter(answers), []
+    for name, faces in zip(names, found, strict=True):
         if isinstance(faces, PhotoError):
             results.append(QueryResult(query=name, faces=[], error=str(faces)))
             continue
-        details = (
-            {
+        searched = []
+        for face in np.flatnonzero(faces.embedded):
+            details = {
                 "box": faces.boxes[face].tolist(),
                 "quality": round(float(faces.quality[face]), 3),
                 "rejected": faces.rejected[face],
                 "page": int(faces.pages[face]) + 1 if faces.pages[face] else None,
             }
-            for face in np.flatnonzero(faces.embedded)
-        )
-        results.append(QueryResult(query=name, faces=[next(answers).model_copy(update=each) for each in details]))
+            searched.append(next(remaining).model_copy(update=details))
+        results.append(QueryResult(query=name, faces=searched))
     return results
 
 

@@ -8,6 +8,7 @@ import cv2
 import numpy as np
 
 from schemas.arrays import Floats, Ints, Mask
+from schemas.boxes import areas, overlaps
 
 # Where the eyes, the nose and the mouth corners lie in an ArcFace crop, as shares of its side.
 ARCFACE_TEMPLATE: Floats = np.array(
@@ -50,21 +51,6 @@ class Detections:
 
     def scaled(self, scale: float) -> Self:
         return type(self)(self.boxes * np.float32(scale), self.landmarks * np.float32(scale), self.scores)
-
-
-def areas(boxes: Floats) -> Floats:
-    sides = np.maximum(boxes[..., 2:] - boxes[..., :2], 0)
-    area: Floats = sides[..., 0] * sides[..., 1]
-    return area
-
-
-def overlaps(a: Floats, b: Floats, of_smaller: bool = False) -> Floats:
-    """(len(a), len(b)): the shared area as a share of the union, or of the smaller box."""
-    sides = np.maximum(np.minimum(a[:, None, 2:], b[:, 2:]) - np.maximum(a[:, None, :2], b[:, :2]), 0)
-    shared = sides[..., 0] * sides[..., 1]
-    whole = np.minimum(areas(a)[:, None], areas(b)) if of_smaller else areas(a)[:, None] + areas(b) - shared
-    share: Floats = np.divide(shared, np.maximum(whole, 1e-6), dtype=np.float32)
-    return share
 
 
 def non_maximum_suppression(boxes: Floats, scores: Floats, most_overlap: float) -> Ints:

@@ -81,7 +81,8 @@ class Pipeline:
     """Holds a pack's loaded networks. One thread may use it at a time."""
 
     def __init__(self, pack: Pack, cache: Path, device: Device | Engine = Device.AUTO, threads: int = 1) -> None:
-        cv2.setNumThreads(1)  # its calls here are too small to share out
+        if threads == 1:  # as in an actor, whose neighbours have the other cores
+            cv2.setNumThreads(1)
         self._engine = engine = open_engine(device, threads) if isinstance(device, Device) else device
         self.detector = (
             YuNet(engine, pack.yunet.fetch(cache), cache) if pack.yunet else Mtcnn(engine, mtcnn_onnx(cache))

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from schemas.arrays import Floats, Pixels
+from schemas.boxes import overlaps
 from workers.vision.conversion import yunet_onnx
 from workers.vision.engine import Engine, Feed, batches
-from workers.vision.geometry import Detections, averages, box_transforms, overlaps, squared, unnested, voted
+from workers.vision.geometry import Detections, averages, box_transforms, squared, unnested, voted
 from workers.vision.photo import Picture, rescaled
 
 _STRIDES = (8, 16, 32)

@@ -11,6 +11,7 @@ from index.parallel import in_parts
 from index.sources import source as sources
 from index.sources.pending import Pending
 from index.tables.job import Job
+from schemas.settings import Settings
 from tests.command import exported, hits, identities, refusal, result, run
 from tests.photos import encoded, folder_of_people, portrait, save, scene
 
@@ -164,7 +165,7 @@ def test_events_cannot_empty_a_gallery_either(no_ray, tmp_path, left):
     gone = sorted(map(str, photos.rglob("*.jpg")))[left:]
     for photo in gone:
         os.unlink(photo)
-    summaries = [start(ingest_events, str(photos), photos=part) for part in in_parts(gone, 8)]
+    summaries = [start(ingest_events, str(photos), Settings.load(), photos=part) for part in in_parts(gone, 8)]
     assert summaries[-1].deletions_withheld
     assert result("status")["faces"] == (24 if left else 40)
 

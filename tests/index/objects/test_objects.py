@@ -7,8 +7,11 @@ import pytest
 from flows.intake import sqs
 from index.objects import bucket_listing
 from index.objects.aws import aws_client
-from index.objects.opening import open_objects
+from index.objects.blobs import prune_cache
+from index.objects.opening import open_gallery, open_objects
 from schemas.errors import CredentialsError, GalleryError, MissingObjectError, StorageError, UsageError
+from schemas.log import Blob
+from schemas.settings import Settings
 from tests import servers
 from tests.galleries import create
 
@@ -181,3 +184,16 @@ def test_the_region_comes_from_aws_region_and_for_a_queue_from_its_url(monkeypat
         "http://127.0.0.1/q",
     ]
     assert [sqs._client(url).meta.region_name for url in urls] == ["ap-south-1", "us-west-2", "eu-west-1"]
+
+
+def test_pruning_the_cache_spares_a_wanted_file_that_is_being_downloaded(tmp_path):
+    wanted, unwanted = (Blob(name=letter, size=1, sha256=letter * 64) for letter in "ab")
+    bucket = open_gallery(Settings.load(gallery="s3://never-called/gallery", cache=tmp_path))
+    folder = bucket.cache_folder()
+    folder.mkdir(parents=True)
+    for blob in (wanted, unwanted):
+        (folder / f"{blob.sha256}.draft.1a2B3c4D").touch()  # as boto3 names it
+
+    prune_cache(bucket, [wanted])
+
+    assert [path.name[0] for path in folder.iterdir()] == ["a"]

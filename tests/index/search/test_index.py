@@ -11,6 +11,7 @@ from benchmarks.synthetic import Faces
 from index.objects.blobs import local_blob
 from index.objects.opening import open_objects
 from index.search import gpu, quantizer
+from index.search import searcher as searcher_module
 from index.search.filters import Filter
 from index.search.quantizer import Quantizer
 from index.search.shard import OpenShard, scan
@@ -291,3 +292,17 @@ def test_faces_unlike_the_rest_are_stored_in_more_lists_and_shown_once(gallery, 
     assert 600 < OpenShard(objects, shard, 128).codes.ntotal - shard.faces < 2000
     for row, result in enumerate(searcher(objects).search(odd, 20, 0.01)):
         assert (result.hits[0].photo, len({hit.face_id for hit in result.hits})) == (f"/photos/{row}.jpg", 20)
+
+
+def test_a_face_that_several_queries_match_keeps_its_best_score(gallery):
+    apart, crowded = np.eye(128, dtype=np.float32)[:2]
+    both = 0.8 * apart + 0.6 * crowded
+    crowd = crowded + 0.5 * random_vectors(2 * searcher_module._FIRST_MATCHES, 128, seed=1)
+    objects = create(gallery, 128)
+    add(objects, np.vstack([both, crowd, random_vectors(2000, 128)]))
+    build(objects)
+
+    hits = searcher(objects).matches(np.stack([apart, crowded]), fpir=0.01)
+
+    assert len(hits) == 1 + len(crowd)
+    assert [hit.score for hit in hits if hit.photo == "/photos/0.jpg"] == [pytest.approx(0.8, abs=0.01)]

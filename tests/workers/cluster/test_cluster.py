@@ -1,5 +1,6 @@
 """A Ray cluster of several nodes, joined by RAY_ADDRESS."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -14,11 +15,12 @@ from tests import servers
 from tests.command import refusal, result
 from tests.galleries import add, build, create, random_vectors, searcher, view_of
 from tests.photos import folder_of_people
+from workers.cluster.mapping import cluster_map
 from workers.cluster.placement import own_device, places_for
 from workers.cluster.pool import ActorPool
 from workers.cluster.runtime import connected, private_head
 from workers.ingest.batches import Backlog
-from workers.service.opening import open_searcher
+from workers.service.session import open_searcher
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +49,11 @@ def test_ingest_joins_the_cluster_and_leaves_it_running(cluster, tmp_path):
 def test_a_pool_works_with_the_actors_that_there_is_room_for(cluster):
     with connected(), ActorPool(lambda: "text", [{"num_cpus": 1}] * 3) as pool:
         assert [pool.call("upper", timeout=60) for _ in range(4)] == ["TEXT"] * 4
+
+
+def test_a_task_that_always_kills_its_worker_is_a_clear_error(cluster):
+    with cluster_map(least_tasks=1) as run, pytest.raises(ClusterError, match="died each time"):
+        run(os._exit, [1])
 
 
 @pytest.mark.slow

@@ -122,7 +122,7 @@ def test_a_photo_that_takes_its_actor_down_fails_alone(local_ray, photos, galler
     monkeypatch.setattr(ingest_module, "Source", faulty(fault))
     monkeypatch.setattr("workers.ingest.actors.BATCH_SECONDS", 0)
     monkeypatch.setenv("FACEDEX_PHOTO_TIMEOUT", "3" if fault == "hang" else "60")
-    summary = start(ingest, str(photos), model="dlib")
+    summary = start(ingest, str(photos), Settings.load(model="dlib"))
     assert (summary.failures, summary.faces_accepted) == ({"crashed": 1}, 2)
     assert statuses(gallery) == {"ok": 2, "failed": 1}
 
@@ -133,5 +133,5 @@ def test_two_ingests_of_one_source_store_each_face_once(local_ray, photos, galle
         real(*arguments)
 
     monkeypatch.setattr(ingest_module, "_work_through", overtaken)
-    assert start(ingest, str(photos)).photos_processed == 1
+    assert start(ingest, str(photos), Settings.load()).photos_processed == 1
     assert live(open_objects(gallery)) == sorted(map(str, photos.rglob("*.jpg")))

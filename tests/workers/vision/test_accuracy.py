@@ -5,8 +5,8 @@ import json
 import numpy as np
 import pytest
 
+from schemas.boxes import overlaps
 from schemas.options import Quality
-from workers.vision.geometry import overlaps
 from workers.vision.photo import Photo
 
 

@@ -13,12 +13,12 @@ import pi_heif
 import pytest
 from PIL import ExifTags, Image
 
+from schemas.boxes import overlaps
 from schemas.errors import PhotoError
 from schemas.options import Quality
 from tests.photos import astronaut, encoded, hopper, portrait, scene
 from workers.vision import pipeline as pipeline_module
 from workers.vision.decoding import decoding
-from workers.vision.geometry import overlaps
 from workers.vision.photo import Photo
 
 VIDEO = b"\0\0\0\x18ftypmp42" + np.random.default_rng(0).bytes(200_000)
