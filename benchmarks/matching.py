@@ -141,7 +141,7 @@ def main():
             shares = (np.mean([hit.match for hit in hits]) for hits in first_hits(views, vectors, settings))
             return " | ".join(f"{share:.1%}" for share in shares)
 
-        print("| ProbeReader | Strangers matched: usual | poor | imported | Mates found: usual | poor | Wrong: usual |")
+        print("| Probes | Strangers matched: usual | poor | imported | Mates found: usual | poor | Wrong: usual |")
         in_scenes = np.concatenate([faces.vectors for faces in probes.read(map(str, scenes[1::2]))])
         print(f"| faces in scenes | {matched(in_scenes)} | | | |", flush=True)
         for kind, spoil in KINDS.items():

@@ -26,7 +26,7 @@ _WORTH_A_LOCAL_RAY = 20_000_000  # faces; fewer are searched in this process, wh
 
 @flow(name="cleanup")
 def cleanup(settings: Settings, dry_run: bool = False, yes: bool = False) -> CleanupSummary:
-    """Keep the gallery true and small. `yes` lets retention erase a large share of the identities."""
+    """Fold duplicates, review labels and free space. `yes` lets retention erase a large share of the identities."""
     started = time.monotonic()
     objects = open_gallery(settings)
     snapshot = Log(objects).require()

@@ -25,7 +25,7 @@ def ingest_events(
 ) -> IngestSummary:
     """Ingest one batch of the gallery's inbox, and these photos. Those outside the source are ignored.
 
-    Without `index`, a long tail is left to the caller.
+    With `index` false, the caller has to index the new faces.
     """
     settings = settings.model_copy(update={"warm_actors": True})
     watched, objects = Source(source, settings.gallery), open_gallery(settings)
@@ -46,5 +46,5 @@ def _labels(spec: str | None, prefix: str) -> Labels:
 
 @lru_cache(maxsize=1)
 def _read_labels(spec: str | None, prefix: str, changed: object) -> Labels:
-    """A long CSV file would otherwise cost more than the batch."""
+    """Cached, since a long CSV file is slow to parse. `changed` only tells the cache when to read it again."""
     return Labels(spec, prefix)

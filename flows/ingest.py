@@ -57,10 +57,10 @@ def ingest(source: str, settings: Settings, may_be_empty: bool = False) -> Inges
 
 def prepare(source: str, settings: Settings, may_be_empty: bool) -> tuple[Source, Labels, Objects]:
     """Check all that can be checked, and only then make the gallery if there is none."""
-    # Only a run that a user has started takes a vanished source for an empty one; a scheduled one may meet a lost disk.
+    # A missing source counts as empty only in a run that a user starts. In a scheduled one it may be a lost disk.
     photos = Source(source, settings.gallery, may_be_gone=settings.allow_deletions and not may_be_empty)
     objects = open_gallery(settings)
-    photos.check(may_be_empty or Log(objects).latest() is not None)  # its photos may all have been deleted
+    photos.check(may_be_empty or Log(objects).latest() is not None)  # an existing gallery's source may be empty
     photos.check_readable()
     names = Labels(settings.labels, photos.prefix)
     ensure_gallery(objects, settings)

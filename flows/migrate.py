@@ -53,7 +53,7 @@ def migrate(model: str, settings: Settings) -> MigrateSummary:
             finished_steps.forget(job.objects, finished_steps.ALL)
     faces = job.head.faces + job.head.copies
     summary = MigrateSummary(
-        model=pack.name, faces_embedded=faces * changed, seconds=round(time.monotonic() - started, 2)
+        model=pack.name, faces_embedded=faces if changed else 0, seconds=round(time.monotonic() - started, 2)
     )
     report("migrate-summary", summary)
     return summary
@@ -113,7 +113,7 @@ def _replacing(snapshot: Snapshot, staged: list[TableFile]) -> Change:
 
 
 def _absent(view: View) -> Iterator[str]:
-    """A quick look before hours of work."""
+    """The missing source photos of accepted faces, found before any embedding starts."""
     with ThreadPoolExecutor(16) as threads:
         for rows in view.scan("faces", ["photo", "rejected"]):
             photos = rows["photo"].filter(rows["rejected"].is_null()).unique().to_pylist()

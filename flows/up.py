@@ -63,6 +63,7 @@ def run_all(
     source: str, settings: Settings, environment: dict[str, str], announce: Callable[[Addresses], None]
 ) -> None:
     """Until interrupted. A child that ends is started again. Children take their settings from `environment`."""
+    # Bad keys, a bad schedule and a taken port each fail here, before anything is started.
     Access(settings)
     schedules(settings)
     listening(settings.host, settings.port).close()

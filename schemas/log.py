@@ -129,7 +129,7 @@ class Calibration(Record):
     centre: float
     location: float
     scale: float
-    probes: int = 0
+    probes: int = 0  # faces that were drawn from the gallery to stand for strangers
     sample: int = 0  # faces that each probe was compared with
     faces: int = 0  # the gallery's size when this was measured
     labelled: int = 0  # how many of `faces` had an identity

@@ -3,7 +3,8 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from flows.events import ingest_events
 from flows.ingest import ingest
@@ -85,19 +86,17 @@ class Intake:
     def _list(self) -> None:
         self._relist.wait()
         self._relist.clear()
-        try:
+        with _set_on_failure(self._relist):
             done = start(ingest, self._source.objects.uri, self._settings, may_be_empty=True)
-        except Exception:
-            self._relist.set()
-            raise
         logger.info("Listing: %s photo(s) processed, %s deleted", done.photos_processed, done.photos_deleted)
 
     def _index(self) -> None:
-        """Apart from the batches, so that no photo waits for a build."""
+        """Index the tail. This has a thread of its own, so that no photo waits for a build."""
         self._grown.wait()
         self._grown.clear()
-        if Log(self._objects).require().tail > self._settings.max_tail:
-            index_tail(self._objects)
+        with _set_on_failure(self._grown):
+            if Log(self._objects).require().tail > self._settings.max_tail:
+                index_tail(self._objects)
 
     def _keep_warm(self) -> None:
         if not self._stopping.wait(IDLE_SECONDS / 4):
@@ -106,3 +105,13 @@ class Intake:
     def _warm_up(self) -> None:
         with photo_actors(Log(self._objects).require().recipe, self._settings, lambda: 0) as actors:
             actors.wait_until_started()
+
+
+@contextmanager
+def _set_on_failure(due: threading.Event) -> Iterator[None]:
+    """Work that fails is due again."""
+    try:
+        yield
+    except Exception:
+        due.set()
+        raise

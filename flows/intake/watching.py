@@ -61,7 +61,7 @@ def _in_one_watch(source: Source, stopping: threading.Event, relist: Callable[[]
 
 
 def _changes(source: Source, stopping: threading.Event) -> Iterator[set[tuple[watchfiles.Change, str]]]:
-    """Ten times a second. Ends when the watch may have gone deaf, so that the caller starts another."""
+    """Yield the changes, if only none, ten times a second. Ends if the folder is remounted or replaced."""
     source.check()
     with Mounts(source.objects.uri) as mounts:
         for changes in watchfiles.watch(

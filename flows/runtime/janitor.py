@@ -32,7 +32,10 @@ class Janitor:
         self._process.communicate()
 
     def note_descendants(self) -> None:
-        """Call this after starting a process. Once its parent is gone, nothing else leads to it."""
+        """Send the janitor the ids of new descendant processes.
+
+        Call this after starting a process: once its parent is gone, nothing else leads to it.
+        """
         assert self._process.stdin
         descendants = set(psutil.Process().children(recursive=True))
         for process in descendants - self._reported:

@@ -62,6 +62,7 @@ def strike(draft: Draft, record: PhotoRecord, faces: Iterable[Row]) -> bool:
     """Take erased faces out of a record. Says whether the record stays.
 
     A path often holds a person's name, so it stays only for the sake of another face that can be found.
+    A record that goes leaves a marker for its path. One that loses its main face has its label withheld.
     """
     ids = {face["face_id"] for face in faces}
     record.faces = [face for face in record.faces if face["face_id"] not in ids]

@@ -16,7 +16,10 @@ class Entry(NamedTuple):
 
 
 class Objects(Protocol):
-    """An object store. Keys are relative and use `/`. A write is atomic, and is durable when it returns."""
+    """An object store. Keys are relative and use `/`. A write is atomic, and is durable when it returns.
+
+    Failures are raised as `StorageError` and its subclasses. An instance is pickled, to be sent to Ray workers.
+    """
 
     uri: str
 

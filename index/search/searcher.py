@@ -67,7 +67,7 @@ class Searcher:
         self.tail = Tail(faces_since(view, release.covers))
         self._shards = shards or (ShardSet(view, release.shards) if release.shards else None)
         self._died = NO_SERIALS
-        self.is_remote = shards is not None
+        self.on_actors = shards is not None
 
     def after(self, view: View, died: Ints) -> Self:
         """A searcher of a later snapshot, over the same shards. `died` has the serials that died in between."""

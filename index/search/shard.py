@@ -118,7 +118,7 @@ class OpenShard:
             return scan(self._on_gpu, projected, lists, count, gpu.MOST_RESULTS).rows
 
     def rescored(self, queries: Floats, rows: Ints, k: int) -> Ranking:
-        """The k best of each query's candidate `rows`, by their exact scores."""
+        """The k best of each query's candidate `rows`, by their exact scores. A row of -1 is no candidate."""
         rows = np.sort(rows, axis=1)
         repeated = rows[:, 1:] == rows[:, :-1]  # a face can be in several lists
         rows[:, 1:][repeated] = -1

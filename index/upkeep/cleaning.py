@@ -67,11 +67,12 @@ def _steps(
     confirmed: bool,
     summary: CleanupSummary,
 ) -> None:
+    """This runs a second time after a full disk, so each step adds to its count in `summary`."""
     with Job(objects) as job:
-        summary.deleted_photos_expired = expire_deleted(job, settings.recovery)
+        summary.deleted_photos_expired += expire_deleted(job, settings.recovery)
         if settings.unseen_for is not None:
-            retained = erase_unseen(job, settings.unseen_for, confirmed)
-            summary.identities_removed, summary.retention_withheld = retained
+            removed, summary.retention_withheld = erase_unseen(job, settings.unseen_for, confirmed)
+            summary.identities_removed += removed
         # A crowd's centre is a mean of ten faces, which may have included a face that has since been erased.
         last = job.head.calibration
         erased_since = last is not None and last.erased < job.head.erased

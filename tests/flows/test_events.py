@@ -27,7 +27,7 @@ from index.objects.opening import open_objects
 from index.sources import inbox
 from index.sources.notifications import photos_in
 from index.sources.source import Source
-from schemas.errors import InputError, StorageError
+from schemas.errors import GalleryError, InputError, StorageError
 from schemas.settings import Settings
 from tests import servers
 from tests.command import FACEDEX, identities, refusal, result, start
@@ -104,6 +104,11 @@ def test_the_intake_indexes_a_long_tail_apart_from_its_batches(no_ray, tmp_path,
         inbox.post(open_objects(gallery), [str(save(portrait(2), photos / "2.jpg"))])
         intake._drain()
     assert result("status")["unindexed_faces"] == 2
+    Path(gallery).rename("away")
+    with pytest.raises(GalleryError):
+        intake._index()
+    Path("away").rename(gallery)
+    assert intake._grown.is_set()  # so the next call does not wait for another event
     intake._index()
     assert result("status")["unindexed_faces"] == 0
 

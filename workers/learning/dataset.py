@@ -57,7 +57,9 @@ class Dataset:
             crops = np.lib.format.open_memmap(work / "crops.npy", "w+", np.uint8, (len(paths), side, side, 3))
             found: list[Floats] = []
             for tasks in in_parts(in_parts(paths, _PHOTOS_A_TASK), _TASKS_AT_ONCE):
-                for some, vectors in run(partial(_faces, model, device, cache, layout, quality), tasks):
+                for some, vectors in run(
+                    partial(_main_crops_and_vectors, model, device, cache, layout, quality), tasks
+                ):
                     start = len(found) * _PHOTOS_A_TASK
                     crops[start : start + len(some)] = some
                     found.append(vectors)
@@ -104,9 +106,10 @@ def augmented(crops: Pixels, random: np.random.Generator) -> Pixels:
     return lit
 
 
-def _faces(
+def _main_crops_and_vectors(
     model: str, device: Device, cache: NodeCache, layout: Layout, quality: Quality, paths: Sequence[Path]
 ) -> tuple[Pixels, Floats]:
+    """Both are zeros for a photo that has no usable main face."""
     pipeline, side = loaded_pipeline(model, device, cache), FEEDS[layout].side or 0
     crops = np.zeros((len(paths), side, side, 3), np.uint8)
     vectors = np.zeros((len(paths), pipeline.embedder.dimension), np.float32)

@@ -71,7 +71,7 @@ def gallery_pack(recipe: Recipe, location: str | None) -> Pack:
 
 
 def snapshot_or_blank(settings: Settings) -> Snapshot:
-    """The gallery, for its threshold, if it has the pack that is asked for. Otherwise an empty one that does."""
+    """The gallery's snapshot if it has the pack that is asked for, and otherwise an empty snapshot with that pack."""
     log = Log(open_gallery(settings))
     snapshot = log.require() if "gallery" in settings.model_fields_set and not settings.model else log.latest()
     if snapshot and snapshot.recipe.model and not settings.model:
@@ -89,7 +89,7 @@ def missing_regions(snapshot: Snapshot, settings: Settings) -> PoorRegions | Non
 
 
 def pack_regions(snapshot: Snapshot, settings: Settings) -> PoorRegions | None:
-    """The poor regions of the gallery's pack, from this machine's cache or measured now."""
+    """Where in vector space the gallery's pack puts faces that it cannot read. None if the gallery has no pack."""
     if not snapshot.fingerprint:
         return None
     path = regions_file(snapshot.fingerprint, settings.cache)
@@ -101,7 +101,7 @@ def pack_regions(snapshot: Snapshot, settings: Settings) -> PoorRegions | None:
         pack = gallery_pack(snapshot.recipe, settings.model)
         return Pipeline(pack, settings.cache, Device.CPU, os.cpu_count() or 1).poor_regions
     except ModelError as error:  # a machine that handles only vectors need not have the pack
-        logger.warning("Poor faces are told from the gallery's own faces alone. %s", error)
+        logger.warning("Without the pack, poor faces are recognised from the gallery's vectors alone. %s", error)
         return None
 
 

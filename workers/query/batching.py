@@ -111,7 +111,8 @@ class Worker:
     def _embed(self, requests: list[tuple[ProbeReader, bytes]]) -> list[Faces | PhotoError]:
         results = []
         with self.metrics.stage("embed"):
-            for reader, alike in itertools.groupby(requests, lambda request: request[0]):  # two, as a model changes
+            # During a migration, a batch can hold requests for two models.
+            for reader, alike in itertools.groupby(requests, lambda request: request[0]):
                 results += reader.of_bytes(photo for _, photo in alike)
         return results
 

@@ -45,7 +45,7 @@ async def uploads_in(request: Request, *fields: str) -> list[tuple[str, bytes]]:
 
 
 def vectors_in(body: bytes, asked: Asked, dimension: int) -> tuple[Floats, Asked]:
-    """What a JSON body asks for goes before the query string."""
+    """`k` and `fpir` in a JSON body override the query string."""
     if body.startswith(b"\x93NUMPY"):
         vectors = parse_npy(body, dimension)
     else:

@@ -111,7 +111,7 @@ class JsonLines(logging.Formatter):
 
 
 def route_of(scope: Scope) -> str:
-    """The template, since a path can hold a name."""
+    """The method and the route's template. The real path may hold a person's name, so it is not logged."""
     return f"{scope['method']} {scope['route'].path_format}" if "route" in scope else "other"
 
 

@@ -37,7 +37,7 @@ class Serving(NamedTuple):
 
 
 class LiveGallery:
-    """A context manager. New faces and deaths are applied at once; a new release loads beside the old one."""
+    """A context manager. Added and removed faces take effect at once; a new release loads beside the old one."""
 
     def __init__(self, settings: Settings) -> None:
         self.objects = open_gallery(settings)
@@ -106,7 +106,9 @@ class LiveGallery:
         self._serving, self.head, self._read_at = serving, snapshot, started
 
     def _is_outdated(self) -> bool:
-        searcher = self.serving.searcher
+        searcher, reader = self.serving
+        if reader and reader.recipe != self.head.recipe:
+            return True
         return searcher.release != self.head.release or searcher.snapshot.fingerprint != self.head.fingerprint
 
     def _follow(self) -> None:
@@ -141,7 +143,7 @@ class LiveGallery:
     def _look_for_damage(self) -> None:
         """This costs a `stat` for each file, unless one has changed."""
         searcher = self.serving.searcher
-        if self._damage or searcher.is_remote or self._is_outdated():
+        if self._damage or searcher.on_actors or self._is_outdated():
             return
         try:
             for blob in searcher.release.blobs:
@@ -155,7 +157,7 @@ class LiveGallery:
         snapshot = self._log.require()
         with ExitStack() as stack:
             searcher = stack.enter_context(open_searcher(View(self.objects, snapshot), self._settings, verified=True))
-            local = () if searcher.is_remote else searcher.release.blobs
+            local = () if searcher.on_actors else searcher.release.blobs
             inodes = {blob.name: local_blob(self.objects, blob).stat().st_ino for blob in local}
             searcher.search(np.eye(1, snapshot.recipe.dimension, dtype=np.float32), 1, self._settings.fpir)
             serving = Serving(searcher, self._reader_for(snapshot))
@@ -163,17 +165,19 @@ class LiveGallery:
                 self._advance(serving, snapshot)
             self._damage, self._inodes = None, inodes
             replaced, self._opened = self._opened, stack.pop_all()
-        closing = threading.Timer(_DRAIN_SECONDS * searcher.is_remote, replaced.close)
+        closing = threading.Timer(_DRAIN_SECONDS if searcher.on_actors else 0, replaced.close)
         closing.daemon = True
         closing.start()
 
     def _reader_for(self, snapshot: Snapshot) -> ProbeReader | None:
-        if self._serving and self._serving.searcher.snapshot.fingerprint == snapshot.fingerprint:
-            return self._serving.reader
+        last = self._serving.reader if self._serving else None
+        if last and last.recipe == snapshot.recipe:
+            return last
         if not snapshot.recipe.model:
             return None
-        # --model says where the pack at the start is, and not where a later one will be.
-        settings = self._settings.model_copy(update={"model": None}) if self._serving else self._settings
-        reader = ProbeReader(snapshot.recipe, settings, lasting=True)
+        # --model is only for the first pack. After a migration, the gallery says where the new one is.
+        if self._serving and self._serving.searcher.snapshot.fingerprint != snapshot.fingerprint:
+            self._settings = self._settings.model_copy(update={"model": None})
+        reader = ProbeReader(snapshot.recipe, self._settings, lasting=True)
         reader.warm_up()
         return reader

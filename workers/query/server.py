@@ -25,7 +25,7 @@ from workers.query.batching import Worker
 from workers.query.gate import Gate, JsonLines, error_response
 from workers.query.live import LiveGallery
 from workers.query.routes import router
-from workers.query.sockets import listening, url_of
+from workers.query.sockets import listening, port_errors, url_of
 
 _CONSOLE = Path(__file__).with_name("console")
 _CONSOLE_POLICY = {"Content-Security-Policy": "default-src 'self'; img-src 'self' blob: data:; form-action 'none'"}
@@ -49,7 +49,8 @@ def serve(settings: Settings, announce: Callable[[str], None]) -> None:
         for handler in logging.getLogger("workers").handlers:
             handler.setFormatter(JsonLines())
         gc.freeze()
-        listener.listen()
+        with port_errors(listener, settings.host, settings.port):
+            listener.listen()
         announce(url_of(settings.host, settings.port))
         with worker.auditing():
             uvicorn.Server(config).run([listener])

@@ -1,6 +1,8 @@
 """The query worker's address."""
 
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from schemas.errors import FacedexError
 
@@ -9,14 +11,21 @@ def listening(host: str, port: int) -> socket.socket:
     """Bound, so a taken port shows at once, and refusing connections until the models are warm."""
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    try:
+    with port_errors(listener, host, port):
         listener.bind((host, port))
+    return listener
+
+
+@contextmanager
+def port_errors(listener: socket.socket, host: str, port: int) -> Iterator[None]:
+    """Two workers that start together can both bind one port, so `listen` can fail as `bind` does."""
+    try:
+        yield
     except OSError as error:
         listener.close()
         raise FacedexError(
             f"Cannot listen on {host} port {port}: {error.strerror}. Choose another with --port."
         ) from None
-    return listener
 
 
 def url_of(host: str, port: int) -> str:

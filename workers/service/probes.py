@@ -31,6 +31,7 @@ class ProbeReader:
         device = settings.device if lasting or settings.device is Device.CUDA else Device.CPU
         pipeline = Pipeline(gallery_pack(recipe, settings.model), settings.cache, device, os.cpu_count() or 1)
         level = Quality.STANDARD if recipe.quality is Quality.OFF else recipe.quality
+        self.recipe = recipe
         self._embedder = pipeline.embedder
         self._turn = threading.Lock()  # a pipeline takes one thread at a time
         self.poor_regions = pipeline.poor_regions

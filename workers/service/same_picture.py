@@ -21,7 +21,7 @@ _LOOKS_KEPT = 1024  # of up to about 150 kB
 
 
 def same_picture(a: Row, b: Row) -> bool | None:
-    """Of two faces' photos, as a whole and where the first face is. None if one cannot be read."""
+    """Whether two faces' photos look the same, both as a whole and in `a`'s box. None if one cannot be read."""
     try:
         return difference(a, b) <= _DIFFERENCE
     except PhotoError:
@@ -35,7 +35,7 @@ def difference(a: Row, b: Row) -> float:
     scaled_box = [round(at * ours.size[0] / theirs.size[0]) for at in b["box"]]
     if at_place([a], {**a, "box": scaled_box}) is None:
         return np.inf
-    shares = np.divide(a["box"], ours.size * 2)
+    shares = np.divide(a["box"], np.tile(ours.size, 2))
     pairs = (ours.whole, theirs.whole), (ours.part(shares), theirs.part(shares))
     return max(float(np.sqrt(np.mean((first - second) ** 2))) for first, second in pairs)
 
@@ -51,7 +51,8 @@ class _Look(NamedTuple):
 
     def part(self, shares: np.ndarray) -> Floats:
         """A thumbnail of a box near the face, given in shares of the photo."""
-        box = np.clip(shares * (self.decoded_size * 2) - self.corner * 2, 0, self.around.size * 2)
+        in_photo = shares * np.tile(self.decoded_size, 2)
+        box = np.clip(in_photo - np.tile(self.corner, 2), 0, np.tile(self.around.size, 2))
         return _thumbnail(self.around, tuple(box))
 
 
@@ -61,10 +62,12 @@ def _look_at(photo: str, face_id: str, page: int, box: tuple[int, ...]) -> _Look
     if isinstance(data := read_photo(photo), PhotoError):
         raise data
     decoded, width = Photo(data, page), box[2] - box[0]
-    scale = 1 / (1 << max(0, (width // _DECODED).bit_length() - 1))
+    scale = 1.0
+    while width * scale >= 2 * _DECODED:
+        scale /= 2
     grey = Image.fromarray(decoded.scaled(scale)).convert("L")
     wider = (np.array(box) + np.array([-1, -1, 1, 1]) * width * _MARGIN) * scale
-    left, top, right, bottom = np.clip(wider, 0, grey.size * 2).round().astype(int).tolist()
+    left, top, right, bottom = np.clip(wider, 0, np.tile(grey.size, 2)).round().astype(int).tolist()
     return _Look(decoded.size, grey.size, _thumbnail(grey), grey.crop((left, top, right, bottom)), (left, top))
 
 

@@ -38,7 +38,7 @@ class Session:
             return
         self._searcher = last = None  # frees its memory first
         with open_searcher(view, settings) as searcher:
-            self._searcher = None if searcher.is_remote else searcher
+            self._searcher = None if searcher.on_actors else searcher
             yield searcher
 
     def reader(self, recipe: Recipe, settings: Settings) -> "ProbeReader":

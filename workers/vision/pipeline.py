@@ -129,7 +129,7 @@ class Pipeline:
             if not len(faces) and wanted > _NEAR * finest:  # "no face" deserves a second opinion
                 wanted = max(finest, wanted / 1.5)
                 (faces,) = self.detector.detect([picture], [wanted])
-            # A face near the limit of a look suggests that there are others beyond it.
+            # A face that is barely large enough for this look suggests smaller ones, so look for those.
             while wanted > _NEAR * finest and ((faces.sizes < _NEAR * wanted) & (faces.sizes >= finest)).any():
                 wanted = max(_LAST_LOOK * finest, wanted / 2)
                 faces = unnested(Detections.joined([*self.detector.detect([picture], [wanted]), faces]))
@@ -166,7 +166,7 @@ class Pipeline:
         return again if after > before else faces
 
     def _likely_turn(self, photo: Photo, upright: Detections, faces: Faces, min_face: int | None) -> int | None:
-        # The surer the detector is of a face, the less well it has to be read to show that the photo is upright.
+        # The photo is upright if a face has a sure score, or is readable enough. A higher score needs less readability.
         convincing, sure = convincing_score(self.detector), self.detector.sure_score
         allowed = np.interp(upright.scores, [convincing, sure], [self.poor_regions.usual, self.poor_regions.limit])
         if ((upright.scores >= sure) | (faces.likeness <= allowed)).any():
@@ -202,7 +202,7 @@ class Pipeline:
 
         embedded = _passed(verdicts[wanted])
         vectors, rows = vectors[embedded[tried]], np.cumsum([0, *embedded])
-        limits = np.reshape([photo.size * 2 for photo in owners], (-1, 4))
+        limits = np.reshape([(*photo.size, *photo.size) for photo in owners], (-1, 4))
         boxes = np.clip(found.boxes.round(), 0, limits).astype(np.int64)
         rejected = verdicts[asked.level]
         return [

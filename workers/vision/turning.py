@@ -19,7 +19,11 @@ _CLOSE_SIDE, _CLOSE_FACE = 96, 56  # px of a look at one face, and of the face i
 class Detector(Protocol):
     sure_score: float  # nearly all upright faces reach this, and hardly any turned ones
 
-    def detect(self, photos: Sequence[Picture], min_faces: Sequence[float]) -> list[Detections]: ...
+    def detect(self, photos: Sequence[Picture], min_faces: Sequence[float]) -> list[Detections]:
+        """Each picture's faces of at least its `min_faces` pixels, the highest score first.
+
+        The five landmarks are in the order of `ARCFACE_TEMPLATE`.
+        """
 
 
 class Turned:
@@ -84,7 +88,7 @@ def turn_of_photo(detector: Detector, photo: Photo, min_face: float) -> int | No
 
 
 def convincing_score(detector: Detector) -> float:
-    """What a turned face needs. Each further look is another chance to take something else for a face."""
+    """The least score of a face in a turned look. It is high, since each look may take something else for a face."""
     return 1 - 2 * (1 - detector.sure_score)
 
 

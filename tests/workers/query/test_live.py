@@ -197,3 +197,17 @@ def other_pack(tmp_path, dlib):
     add_head(dlib.embedder.onnx, Head(np.zeros(128), np.eye(128)[:, ::-2]), folder / EMBEDDER)
     describe(folder, "halved", "dlib", None)
     return folder
+
+
+def test_a_worker_reads_probes_with_the_settings_of_the_latest_ingest(no_ray, tmp_path):
+    photos = folder_of_people(tmp_path / "photos", 2, 1)
+    result("ingest", photos, "--model", "dlib")
+
+    def rejected():
+        reply = client.post("/v1/search", content=encoded(portrait(1)))
+        return reply.json()["results"][0]["faces"][0]["rejected"]
+
+    with servers.query_worker() as (client, _):
+        assert rejected() is None
+        result("ingest", photos, "--min-face", 120)
+        servers.wait_until(lambda: rejected() == "too_small")
