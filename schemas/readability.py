@@ -14,8 +14,9 @@ import numpy as np
 from schemas.arrays import Floats
 
 # Two faces that both have the likeness r to a region score about r * r more than other strangers. Their scores also
-# scatter more, so each face answers for this many times that excess, where a half would only cancel it.
-_WEIGHT = 1.5
+# scatter more, and a region's centre is known only roughly. So each face answers for this many times that excess, where
+# a half would only cancel it.
+_WEIGHT = 2.5
 
 
 @dataclass(frozen=True, eq=False)

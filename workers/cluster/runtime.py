@@ -25,6 +25,7 @@ _KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_
 _NICENESS = {"RAY_worker_niceness": "3"}
 _OBJECT_STORE_BYTES = 256 << 20  # only file names and small arrays pass through it
 
+_TOKEN = secrets.token_hex(32)  # one for the life of the process, since Ray remembers the first that it reads
 _connection = ExitStack()
 _lock = threading.Lock()
 _users = 0  # the number of open `connected()` blocks
@@ -91,7 +92,7 @@ def private_head() -> Iterator[None]:
     That process asks the cloud metadata address where it is running, and no setting stops it. The autoscaler
     and the log forwarder are left out too: they have nothing to do here, and slow the start.
     """
-    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # or Ray would write one under ~/.ray
+    os.environ.setdefault("RAY_AUTH_TOKEN", _TOKEN)  # or Ray would write one under ~/.ray
     originals = {name: getattr(Node, name) for name in _LEFT_OUT}  # fails, before Ray starts, if Ray renames a method
     try:
         for name in originals:

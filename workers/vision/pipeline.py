@@ -92,7 +92,7 @@ class Pipeline:
 
     @cached_property
     def poor_regions(self) -> PoorRegions:
-        return poor_regions(self.embedder, self._pack.fingerprint(), self._cache)
+        return poor_regions(self.detector, self.embedder, self._pack.fingerprint(), self._cache)
 
     def process(
         self, photos: Iterable[bytes], level: Quality, min_face: int | None = None, embed_rejected: bool = False

@@ -14,9 +14,10 @@ from schemas.arrays import Floats
 from schemas.readability import PoorRegions, Readability, likeness_to
 from workers.vision.embedder import Embedder
 from workers.vision.geometry import ARCFACE_TEMPLATE, Detections
-from workers.vision.photo import warped
+from workers.vision.photo import Photo, warped
 from workers.vision.regions_cache import read_regions, regions_file
-from workers.vision.spoiling import SIDE, SPOILINGS
+from workers.vision.spoiling import COVERINGS, SIDE, SPOILINGS
+from workers.vision.turning import Detector
 from workers.vision.weights import cached, in_package
 
 _PEOPLE, _PHOTOS = 40, (1, 6)
@@ -24,6 +25,7 @@ _FACES_A_REGION = 12  # different people, whose own looks cancel in the mean
 _FACE = Detections(  # where the face lies in each sample
     np.array([[54, 48, 138, 152]], np.float32), ARCFACE_TEMPLATE[None] * np.float32(112) + 40, np.ones(1, np.float32)
 )
+_MIN_FACE = 40  # px
 _SKIN = np.array([1.15, 0.92, 0.78])  # the samples are grey
 _NARROW_CONE = 0.5  # a usual score between strangers above this means that all vectors lie close to one axis
 _LIMIT_SPREADS = 2.2  # times the distance from the clean samples' median likeness to their 95th percentile
@@ -31,32 +33,28 @@ _LIMIT_SPREADS = 2.2  # times the distance from the clean samples' median likene
 logger = logging.getLogger(__name__)
 
 
-def poor_regions(embedder: Embedder, fingerprint: str, cache: Path) -> PoorRegions:
+def poor_regions(detector: Detector, embedder: Embedder, fingerprint: str, cache: Path) -> PoorRegions:
     """The pack's poor regions, which are measured once on each machine and then read from the cache."""
 
     def write(target: Path) -> None:
         logger.info("Measuring which faces this pack cannot read. That is done once on each machine.")
-        target.write_bytes(Readability(pack=_measure(embedder)).to_bytes())
+        target.write_bytes(Readability(pack=_measure(detector, embedder)).to_bytes())
 
     return read_regions(cached(regions_file(fingerprint, cache), write))
 
 
-def _measure(embedder: Embedder) -> PoorRegions:
-    (to_sample,) = embedder.transforms(_FACE)
-
-    def embed(images: list[Floats]) -> Floats:
-        pixels = (np.clip(image, 0, 255).astype(np.uint8) for image in images)
-        return embedder.embed([warped(each, to_sample, embedder.side) for each in pixels])
-
+def _measure(detector: Detector, embedder: Embedder) -> PoorRegions:
     samples = _samples()
-    clean = embed(samples)
+    clean = _embedded(samples, embedder)
     between_people = clean[:_PEOPLE] @ clean[:_PEOPLE].T
     stranger_score = float(np.median(between_people[np.triu_indices(_PEOPLE, 1)]))
-    chosen = np.arange(len(SPOILINGS) * _FACES_A_REGION).reshape(len(SPOILINGS), -1) % len(samples)
+    # A detector guesses the landmarks that a cover hides, so covered faces are also aligned by its guesses.
+    kinds = [(spoil, None) for spoil in SPOILINGS] + [(spoil, detector) for spoil in COVERINGS]
+    chosen = np.arange(len(kinds) * _FACES_A_REGION).reshape(len(kinds), -1) % len(samples)
     centres = np.array(
         [
-            embed([spoil(samples[row]) for row in rows]).mean(axis=0)
-            for spoil, rows in zip(SPOILINGS, chosen, strict=True)
+            _embedded([spoil(samples[row]) for row in rows], embedder, aligner).mean(axis=0)
+            for (spoil, aligner), rows in zip(kinds, chosen, strict=True)
         ]
     )
     if stranger_score > _NARROW_CONE:  # damage then moves a face towards the axis, so that part has to stay
@@ -67,6 +65,18 @@ def _measure(embedder: Embedder) -> PoorRegions:
         weights, offsets = _unit(damage) / np.float32(np.sqrt(1 - stranger_score)), np.zeros(len(damage), np.float32)
     median, usual, high = np.quantile((clean @ weights.T - offsets).max(axis=1), [0.5, 0.65, 0.95]).tolist()
     return PoorRegions(weights, offsets, stranger_score, usual, median + _LIMIT_SPREADS * (high - median))
+
+
+def _embedded(images: list[Floats], embedder: Embedder, detector: Detector | None = None) -> Floats:
+    """Each image is aligned by the face that the detector finds in it, or else by where the samples' faces lie."""
+    pixels = [np.clip(image, 0, 255).astype(np.uint8) for image in images]
+    faces = [_FACE] * len(pixels)
+    if detector:
+        photos = [Photo(cv2.imencode(".bmp", each[..., ::-1])[1].tobytes()) for each in pixels]
+        found = detector.detect(photos, [_MIN_FACE] * len(photos))
+        faces = [each[:1] if len(each) else _FACE for each in found]
+    transforms = embedder.transforms(Detections.joined(faces))
+    return embedder.embed([warped(*each, embedder.side) for each in zip(pixels, transforms, strict=True)])
 
 
 def _samples() -> list[Floats]:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from schemas.readability import PoorRegions, Readability
 
-_METHOD = 1  # raise this when poor_regions.py changes its results, so that machines measure again
+_METHOD = 2  # raise this when poor_regions.py changes its results, so that machines measure again
 
 
 def regions_file(fingerprint: str, cache: Path) -> Path:

@@ -66,7 +66,7 @@ def _then(first: Spoiling, second: Spoiling) -> Spoiling:
 
 _ALL = slice(None)
 _PARTS = {
-    "lower half": (slice(100, None), _ALL),
+    "lower half": (slice(105, None), _ALL),
     "upper half": (slice(None, 102), _ALL),
     "left half": (_ALL, slice(None, 96)),
     "right half": (_ALL, slice(96, None)),
@@ -75,6 +75,9 @@ _PARTS = {
 }
 _SOFT = partial(blurred, sigma=2.5)
 
+COVERINGS: list[Spoiling] = [
+    partial(covered, part=part, colour=colour) for part in _PARTS.values() for colour in ((0, 0, 0), (170, 180, 200))
+]
 SPOILINGS: list[Spoiling] = [
     *(partial(blurred, sigma=sigma) for sigma in (3, 4.5, 7)),
     *(partial(shrunk, side=side) for side in (14, 24)),
@@ -86,11 +89,7 @@ SPOILINGS: list[Spoiling] = [
     *(partial(moved, zoom=zoom) for zoom in (0.55, 1.9)),
     *(partial(exposed, gain=gain, noise=noise) for gain, noise in ((0.1, 6), (0.25, 10), (1, 70), (3.5, 0))),
     *(partial(compressed, side=side) for side in (70, 130)),
-    *(
-        partial(covered, part=part, colour=colour)
-        for part in _PARTS.values()
-        for colour in ((15,) * 3, (170, 180, 200))
-    ),
+    *COVERINGS,
     _then(_SOFT, partial(exposed, gain=0.25, noise=3)),
     *(_then(partial(moved, right=right), _SOFT) for right in (-20, 20)),
     _then(partial(moved, degrees=180), _SOFT),

@@ -166,7 +166,8 @@ def test_files_stay_for_the_grace_time_and_for_a_running_job(gallery):
 
 def test_a_silent_or_killed_job_is_revoked_before_its_files_go(gallery):
     add(objects := create(gallery), random_vectors(2))
-    killed = f"from tests.galleries import *; import os; Job(open_objects({gallery!r})).__enter__(); os._exit(0)"
+    imports = "import os; from index.objects.opening import open_objects; from index.tables.job import Job"
+    killed = f"{imports}; Job(open_objects({gallery!r})).__enter__(); os._exit(0)"
     subprocess.run([sys.executable, "-c", killed], cwd=Path(__file__).parents[3], check=True)
     with Job(objects) as job:
         unfinished = removal(job, ["/photos/1.jpg"])
