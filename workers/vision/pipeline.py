@@ -32,6 +32,7 @@ from workers.vision.yunet import YuNet
 MIN_FACE = 40  # px
 MAX_FACES = 1000  # embedded from one photo; the least prominent of the rest are rejected
 _MIN_FACE_SHARE = 0.02  # of the long side, for the first look at a large photo
+_TURN_SHARE = 0.08  # of the long side, for the looks that tell which way is up: one large face is enough for that
 _LAST_LOOK = 2 / 3  # of the smallest wanted face: in a crowd, a detector at its very limit would miss a few
 _GROUP_PHOTOS = 32
 _CROWD = 4  # faces; the upright look at a turned photo seldom finds so many
@@ -160,6 +161,8 @@ class Pipeline:
         look = Turned.whole(photo, angle)
         (turned,) = self._detect([look], [_first_size(photo, asked.min_face)], asked.min_face or MIN_FACE)
         turned = look.in_photo(turned[turned.scores > convincing_score(self.detector)])
+        if not len(turned):
+            return faces
         both = unnested(Detections.joined([turned, upright]))
         (again,) = self._judged([photo], [both[by_prominence(both, photo.size)]], asked)
         before, after = (np.maximum(0, self.poor_regions.limit - each.likeness).sum() for each in (faces, again))
@@ -176,7 +179,7 @@ class Pipeline:
             return angle
         if (upright.scores > convincing).any() or len(upright) >= _CROWD:
             return None
-        return turn_of_photo(self.detector, photo, _first_size(photo, min_face))
+        return turn_of_photo(self.detector, photo, max(min_face or MIN_FACE, _TURN_SHARE * photo.long_side))
 
     def _judged(self, photos: list[Photo], by_photo: list[Detections], asked: _Asked) -> list[Faces]:
         """Measure, embed and filter the detected faces."""

@@ -82,7 +82,8 @@ def turn_of_photo(detector: Detector, photo: Photo, min_face: float) -> int | No
     if not len(found[best]):
         return None
     face = looks[best].in_photo(found[best][np.argsort(-found[best].scores)[:1]])
-    if face.scores[0] < detector.sure_score and (between := turn_of_face(detector, photo, face)):
+    worth_a_close_look = face.scores[0] < detector.sure_score and face.sizes[0] >= 0.8 * min_face
+    if worth_a_close_look and (between := turn_of_face(detector, photo, face)):
         return between
     return _QUARTERS[best] if face.scores[0] > convincing_score(detector) else None
 

@@ -203,11 +203,11 @@ def test_a_worker_reads_probes_with_the_settings_of_the_latest_ingest(no_ray, tm
     photos = folder_of_people(tmp_path / "photos", 2, 1)
     result("ingest", photos, "--model", "dlib")
 
-    def rejected():
+    def accepted_faces():
         reply = client.post("/v1/search", content=encoded(portrait(1)))
-        return reply.json()["results"][0]["faces"][0]["rejected"]
+        return sum(face["rejected"] is None for face in reply.json()["results"][0]["faces"])
 
     with servers.query_worker() as (client, _):
-        assert rejected() is None
+        assert accepted_faces() == 1
         result("ingest", photos, "--min-face", 120)
-        servers.wait_until(lambda: rejected() == "too_small")
+        servers.wait_until(lambda: accepted_faces() == 0)
