@@ -83,6 +83,8 @@ def main():
         def erase_someone():
             with Job(open_objects(gallery)) as job:
                 photos = [row["photo"] for rows in job.view.scan("photos", ["photo"]) for row in rows.to_pylist()]
+                if not photos:  # on a busy machine, every ingest so far may have been killed
+                    return
                 found = erase(job, Target(photos=[chance.choice(photos)]))
             erased.update(record.row["content"] for record in found.records)
 
