@@ -54,7 +54,7 @@ def test_each_architecture_learns_and_exports_to_a_pack_that_agrees_with_torch(a
     torch.manual_seed(0)
     fed = Fed(network_for(architecture), FEEDS["arcface"])
     loss = loss_for(Loss.ARCFACE, torch.randn(2, fed(torch.from_numpy(CROPS[:2]))[0].shape[1]), 64, None)
-    with mock.patch("torch.save", lambda _, file: None):  # up to 800 MB an epoch
+    with mock.patch("torch.save", return_value=None):  # up to 800 MB an epoch
         history = fit(
             fed,
             loss,
