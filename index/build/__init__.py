@@ -1,0 +1,1 @@
+"""Planning, training, filling and tuning a release of the index."""
