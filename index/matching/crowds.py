@@ -23,6 +23,8 @@ _MOST_SHARED = 0.2  # of a crowd's members, that may be in an earlier crowd too
 # crowd: it then counts as one face, and the rest of its fringe may still form a crowd.
 _FRINGE_OF_A_PERSON = 1.5  # at most
 _FRINGE_OF_A_CROWD = 0.6  # at least
+_SHAPE_ROUNDS = 3
+_PEOPLE_A_CROWD, _SURE_CROWD = 5, 40  # a crowd has the faces of five usual people, or 40 faces
 # Scores, in standard deviations above the usual score between strangers:
 _USUAL = 3.0  # a face that is no closer than this to a crowd gets no penalty
 _FRINGE, _CORE = 4.2, 7.5  # where the fringe and the core begin
@@ -94,7 +96,9 @@ def find_crowds(vectors: Floats, labels: Ints, pack: PoorRegions | None) -> Poor
 def _centres(sample: _Sample, labels: Ints, pack: PoorRegions | None) -> Floats:
     """The mean vector of each crowd, the tightest first."""
     scores = sample.vectors @ sample.vectors.T
-    rows = np.flatnonzero(_one_face_a_person(sample, scores, labels))
+    linked = scores >= sample.score_at(_LINK)
+    counted = _one_face_a_person(sample, linked, labels)
+    rows = np.flatnonzero(counted)
     if len(rows) <= _MEMBERS:
         return sample.vectors[:0]
     # Each face proposes a crowd: itself and its nearest neighbours.
@@ -118,7 +122,12 @@ def _centres(sample: _Sample, labels: Ints, pack: PoorRegions | None) -> Floats:
     np.put_along_axis(groups, members[tight], True, axis=1)
     cores, fringes = sample.around(groups)
     cores, fringes = sample.around(cores | fringes)
-    is_crowd = fringes.sum(axis=1) > _FRINGE_OF_A_CROWD * cores.sum(axis=1)
+    is_crowd = (fringes & counted).sum(axis=1) > _FRINGE_OF_A_CROWD * cores.sum(axis=1)
+    # A person with many weak photos has no gap either. So where people usually have several photos, a crowd must be
+    # much larger than a person is, unless labels show that it holds many people.
+    near = (cores | fringes) & counted
+    least = min(_SURE_CROWD, _PEOPLE_A_CROWD * np.median(linked.sum(axis=1)))
+    is_crowd &= (near.sum(axis=1) >= least) | ((near & (labels >= 0)).sum(axis=1) >= _MEMBERS)
 
     found: list[int] = []
     taken = np.zeros(len(sample.vectors), bool)
@@ -130,13 +139,16 @@ def _centres(sample: _Sample, labels: Ints, pack: PoorRegions | None) -> Floats:
     return centres
 
 
-def _one_face_a_person(sample: _Sample, scores: Floats, labels: Ints) -> Mask:
+def _one_face_a_person(sample: _Sample, linked: Mask, labels: Ints) -> Mask:
     """A mask that keeps only one face of each identity, and of each group that has the shape of a person."""
-    linked = scores >= sample.score_at(_LINK)
     cores, fringes = sample.around(linked[linked.sum(axis=1) > 1])
-    people = cores[cores.any(axis=1) & (fringes.sum(axis=1) <= _FRINGE_OF_A_PERSON * cores.sum(axis=1))]
-    kept: Mask = ~people.any(axis=0)
-    kept[people.argmax(axis=1)] = True
+    kept = np.ones(len(linked), bool)
+    # A look-alike with many photos fills a person's fringe. Once the look-alike counts as one face, the gap shows.
+    for _ in range(_SHAPE_ROUNDS):
+        fringe_sizes = (fringes & kept).sum(axis=1)
+        people = cores[cores.any(axis=1) & (fringe_sizes <= _FRINGE_OF_A_PERSON * cores.sum(axis=1))]
+        kept = ~people.any(axis=0)
+        kept[people.argmax(axis=1)] = True
     labelled = np.flatnonzero(kept & (labels >= 0))
     kept[labelled] = False
     _, first_of_identity = np.unique(labels[labelled], return_index=True)
