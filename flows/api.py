@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from datetime import timedelta
+from datetime import date, timedelta
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
@@ -23,10 +23,13 @@ if TYPE_CHECKING:
         CheckSummary,
         CleanupSummary,
         ExportSummary,
+        GroupSummary,
         ImportSummary,
         IngestSummary,
         LabelSummary,
         MigrateSummary,
+        People,
+        Photos,
         Plan,
         ReindexSummary,
         Rules,
@@ -97,6 +100,38 @@ class Gallery:
 
         return start(reindex, settings, full)
 
+    def group(self, *, full: bool = False) -> GroupSummary:
+        """Group new faces into people, or with `full` all faces afresh. Ingest, import and cleanup do the former."""
+        from flows.group import group
+        from flows.runtime.steps import start
+
+        return start(group, self._settings(), full)
+
+    def people(self, *, limit: int | None = None, unnamed: bool = False) -> People:
+        """List people, most photographed first."""
+        from workers.service.browsing import people
+
+        return people(self._settings(), limit, unnamed)
+
+    def photos(
+        self,
+        *,
+        person: str | Sequence[str] | None = None,
+        like: Photo | Sequence[Photo] | None = None,
+        after: str | date | None = None,
+        before: str | date | None = None,
+        prefix: Location | None = None,
+        fpir: float | None = None,
+        model: Location | None = None,
+        device: str | None = None,
+    ) -> Photos:
+        """Every photo that shows all of these people, from the start of `after` up to the start of `before`."""
+        from workers.service import browsing
+
+        settings = self._settings(fpir=fpir, model=model, device=device)
+        found = browsing.faces_like(self._session, settings, _probes(like)) if like else []
+        return browsing.photos(settings, _several(person), found, after, before, _text(prefix) or "")
+
     def search(
         self,
         *photos: Photo,
@@ -139,11 +174,11 @@ class Gallery:
 
         return status(self._settings(fpir=fpir))
 
-    def export(self, file: Location, *, photos: bool = False) -> ExportSummary:
-        """Write the live faces, or the photos, to one Parquet file."""
+    def export(self, file: Location, *, photos: bool = False, person: str | None = None) -> ExportSummary:
+        """Write the live faces, or the photos, to one Parquet file: all of them, or one person's."""
         from workers.service.inspecting import export
 
-        return export(self._settings(), "photos" if photos else "faces", Path(file))
+        return export(self._settings(), "photos" if photos else "faces", Path(file), person)
 
     def check(self) -> CheckSummary:
         """Verify every file against the log. Problems are listed in the result, and not raised."""
@@ -153,8 +188,17 @@ class Gallery:
 
     @overload
     def label(
-        self, *, as_: str, face: str | Sequence[str] | None = None, identity: str | None = None, yes: bool = False
+        self,
+        *,
+        as_: str,
+        face: str | Sequence[str] | None = None,
+        identity: str | None = None,
+        person: str | None = None,
+        yes: bool = False,
     ) -> LabelSummary: ...
+
+    @overload
+    def label(self, *, face: str | Sequence[str], not_: str) -> LabelSummary: ...
 
     @overload
     def label(self, *, rules: bool = False, forget: str | None = None) -> Rules: ...
@@ -165,21 +209,29 @@ class Gallery:
         as_: str | None = None,
         face: str | Sequence[str] | None = None,
         identity: str | None = None,
+        person: str | None = None,
+        not_: str | None = None,
         yes: bool = False,
         rules: bool = False,
         forget: str | None = None,
     ) -> LabelSummary | Rules:
-        """Name faces, rename or merge an identity, or list or remove the rules that renames have made."""
+        """Name faces or a person, take faces out of a person, rename an identity, or manage the rules of renames."""
         from workers.service import labelling
 
-        if sum(map(bool, (face, identity, rules, forget))) != 1:
-            raise UsageError("Give either --face ID, --identity OLD, --rules or --forget OLD.")
+        if sum(map(bool, (face, identity, person, rules, forget))) != 1:
+            raise UsageError("Give either --face ID, --person WHO, --identity OLD, --rules or --forget OLD.")
+        if not_ is not None:
+            if not face or as_ is not None:
+                raise UsageError("--not WHO goes with --face, in place of --as.")
+            return labelling.take_out_of_person(self._settings(), _several(face), not_)
         if (as_ is None) != bool(rules or forget):
-            raise UsageError("--as NAME goes with --face or --identity, and each of those needs it.")
+            raise UsageError("--as NAME goes with --face, --person or --identity, and each of those needs it.")
         if as_ is None:
             return labelling.forget(self._settings(), forget) if forget else labelling.rules(self._settings())
         if identity:
             return labelling.rename(self._settings(), identity, as_, yes)
+        if person:
+            return labelling.name_whole_person(self._settings(), person, as_, yes)
         return labelling.name_faces(self._settings(), _several(face), as_)
 
     def erase(
@@ -188,23 +240,21 @@ class Gallery:
         identity: str | None = None,
         photo: Location | None = None,
         face: str | Sequence[str] | None = None,
-        like: Photo | None = None,
+        person: str | None = None,
+        like: Photo | Sequence[Photo] | None = None,
         yes: bool = False,
+        dry_run: bool = False,
         fpir: float | None = None,
         model: Location | None = None,
         device: str | None = None,
     ) -> Receipt:
-        """Remove faces from answers now, and for good. Without `yes`, `like` only lists what it would erase."""
-        if sum(map(bool, (identity, photo, face, like))) != 1:
-            raise UsageError("Give one of --identity, --photo, --face and --like.")
-        from workers.service import erasing
+        """Remove faces from answers now, and for good. Without `yes`, `person` and `like` only preview."""
+        if sum(map(bool, (identity, photo, face, person, like))) != 1:
+            raise UsageError("Give one of --person, --identity, --photo, --face and --like.")
+        from workers.service.erasing import Request, erase_here
 
-        settings = self._settings(fpir=fpir, model=model, device=device)
-        if like:
-            return erasing.erase_like(self._session, settings, _photos([like])[0], yes)
-        return erasing.erase_here(
-            self._session, settings, erasing.target_of(identity, _text(photo), _several(face), yes)
-        )
+        request = Request(identity, _text(photo), _several(face), person, _probes(like), yes, dry_run)
+        return erase_here(self._session, self._settings(fpir=fpir, model=model, device=device), request)
 
     def cleanup(
         self,
@@ -255,3 +305,7 @@ def _photos(photos: Sequence[Photo]) -> list[str | bytes]:
     if not all(isinstance(photo, str | os.PathLike | bytes) for photo in photos):
         raise UsageError("A photo is a path or bytes. Give several as separate arguments.")
     return list(map(_text, photos))
+
+
+def _probes(like: Photo | Sequence[Photo] | None) -> list[str | bytes]:
+    return _photos([like] if isinstance(like, str | os.PathLike | bytes) else like or ())

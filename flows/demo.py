@@ -21,9 +21,14 @@ def run_demo(gallery: str | None) -> DemoSummary:
     started = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="facedex-demo-") as temporary:
         photos = cached(Settings.load().cache / "demo", _lay_out)
-        demo = Gallery(gallery or f"{temporary}/gallery", model="dlib")
+        demo = Gallery(gallery or f"{temporary}/gallery", model="dlib", grouping=True)
         logger.info("Ingesting %s", photos / "enrolled")
-        ingested = demo.ingest(photos / "enrolled", labels="folders", quality=Quality.STANDARD)
+        ingested = demo.ingest(photos / "enrolled", quality=Quality.STANDARD)
+        people = demo.people().people
+        labelled = 0
+        for person in people:  # as a user would, who looks at one photo of each person
+            folder = Path(demo.photos(person=person.person_id).photos[0].photo).parent
+            labelled += demo.label(person=person.person_id, as_=folder.name, yes=True).faces_labelled
         indexed = demo.reindex()
         held_out = sorted((photos / "held-out").iterdir())
         results = demo.search(*held_out, k=1).results
@@ -33,11 +38,13 @@ def run_demo(gallery: str | None) -> DemoSummary:
         answer = DemoAnswer(photo=photo.name, expected=photo.stem)
         if result.faces and result.faces[0].hits:
             hit = result.faces[0].hits[0]
-            answer.found, answer.score, answer.match = hit.identity, hit.score, hit.match
+            answer.found, answer.score, answer.match = hit.person_name, hit.score, hit.match
         answers.append(answer)
     return DemoSummary(
         ingest=ingested,
         reindex=indexed,
+        people=len(people),
+        faces_labelled=labelled,
         answers=answers,
         held_out=len(answers),
         correct=sum(answer.found == answer.expected for answer in answers),

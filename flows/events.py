@@ -25,7 +25,7 @@ def ingest_events(
 ) -> IngestSummary:
     """Ingest one batch of the gallery's inbox, and these photos. Those outside the source are ignored.
 
-    With `index` false, the caller has to index the new faces.
+    With `index` false, the caller has to index and group the new faces.
     """
     settings = settings.model_copy(update={"warm_actors": True})
     watched, objects = Source(source, settings.gallery), open_gallery(settings)

@@ -43,6 +43,6 @@ def import_vectors(path: Path, settings: Settings) -> ImportSummary:
             summary.faces_already_present += len(rows) - counts["added"] - counts["erased"]
             advance(len(rows))
             upkeep.in_mid_run()
-        upkeep.at_end()
+        summary.faces_grouped = upkeep.at_end()
     summary.seconds = round(time.monotonic() - started, 2)
     return summary

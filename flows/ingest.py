@@ -88,8 +88,8 @@ def synchronise(
             with Pending(job.view, source, labels, overtaken) as again:
                 overtaken = process(again)
         removal = step(remove_missing)(job, source, pending.missing(), only is not None, settings.allow_deletions)
-    step(upkeep.at_end, "upkeep")()
     summary = summary_of(tally, pending, removal)
+    summary.faces_grouped = step(upkeep.at_end, "upkeep")()
     summary.seconds = round(time.monotonic() - started, 2)
     if removal.withheld:
         logger.warning("%s Those were kept. If they are really gone, ingest with --allow-deletions.", removal.withheld)

@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
+FaceIds = NDArray[np.bytes_]
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]

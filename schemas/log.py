@@ -10,7 +10,10 @@ from schemas.options import Quality
 
 FORMAT = 2
 
-TableName = Literal["photos", "faces", "deleted_photos", "deleted_faces", "markers", "aliases", "links", "dead"]
+TableName = Literal[
+    "photos", "faces", "deleted_photos", "deleted_faces", "markers", "aliases", "links", "dead",
+    "members", "rosters", "merges", "leads",
+]  # fmt: skip
 
 
 class Record(BaseModel):
@@ -122,6 +125,14 @@ class Release(Record):
         return blobs
 
 
+class Bulk(Record):
+    """The middle of the scores between different people, which a few people are enough to show."""
+
+    centre: float  # of atanh(score)
+    spread: float
+    people: int  # among the faces that were measured
+
+
 class Calibration(Record):
     """How scores between different people are distributed; see index/matching/thresholds.py."""
 
@@ -133,6 +144,7 @@ class Calibration(Record):
     sample: int = 0  # faces that each probe was compared with
     faces: int = 0  # the gallery's size when this was measured
     labelled: int = 0  # how many of `faces` had an identity
+    bulk: Bulk | None = None
     mate_scores: tuple[float, ...] = ()  # percentiles of labelled probes' best true score
     readability: Blob | None = None  # a schemas.readability.Readability; None in format 1
     knows_pack: bool = False  # whether `readability` includes the pack's poor regions
@@ -154,6 +166,13 @@ class Examined(Record):
     doubted: tuple[int, ...] = ()  # serials that the last review reported, which the next review looks at again
 
 
+class Grouped(Record):
+    """How far faces have been grouped into people."""
+
+    covers: int = 0  # every face whose serial is below this
+    edits: int = 0  # commits that decided who is who. Each must have read the one before
+
+
 class Change(Record):
     """One atomic step from a snapshot to the next."""
 
@@ -170,6 +189,7 @@ class Change(Record):
     purge: Purge | None = None
     swept: int = 0  # see Snapshot.swept
     examined: Examined | None = None
+    grouped: Grouped | None = None
 
 
 class Commit(Record):
@@ -206,6 +226,7 @@ class Snapshot(Record):
     purge: Purge = Purge()
     swept: int = 0  # whatever was erased by commits up to this number is gone from storage
     examined: Examined = Examined()
+    grouped: Grouped = Grouped()
 
     def after(self, change: Change, format: int = FORMAT) -> Self:
         """The next snapshot: this snapshot with the change applied."""
@@ -226,6 +247,7 @@ class Snapshot(Record):
                 "purge": change.purge or self.purge,
                 "swept": max(self.swept, change.swept),
                 "examined": change.examined or self.examined,
+                "grouped": change.grouped or self.grouped,
             }
         )
 
@@ -253,10 +275,18 @@ class Snapshot(Record):
         """How many live faces are searched: those with a vector that no other face stands for."""
         return self.counts.get("faces.accepted", 0)
 
+    def rows_since(self, serial: int) -> int:
+        """An upper bound on the faces from this serial on: all rows of the files that hold any such face."""
+        return sum(file.rows for file in self.table("faces") if file.serials.stop > serial)
+
     @property
     def tail(self) -> int:
-        """An upper bound on the faces that the release lacks: all rows of the files that hold any such face."""
-        return sum(file.rows for file in self.table("faces") if file.serials.stop > self.release.covers)
+        """An upper bound on the faces that the release lacks."""
+        return self.rows_since(self.release.covers)
+
+    @property
+    def all_grouped(self) -> bool:
+        return not self.rows_since(self.grouped.covers)
 
     @property
     def copies(self) -> int:

@@ -20,7 +20,9 @@ class Copy(BaseModel):
 class Hit(BaseModel):
     face_id: str
     photo: str
-    identity: str | None
+    identity: str | None  # what a user said of this very face
+    person_id: str | None = None
+    person_name: str | None = None  # a guess, unless `identity` says the same
     box: list[int] | None
     score: float
     match: bool
@@ -41,6 +43,7 @@ class FaceResult(Threshold):
     unreadable: bool = False  # too poor to match anything but a copy of itself
     page: int | None = None  # from 1, if the face is past the first page or frame of its file
     hits: list[Hit]
+    more_matches: bool = False  # k cut the matches short
 
 
 class QueryResult(BaseModel):
@@ -66,7 +69,17 @@ class Comparison(Threshold):
     unreadable: bool = False  # one of the faces is too poor to match anything but a copy of itself
 
 
+class Appearance(BaseModel):
+    face_id: str
+    photo: str
+    identity: str | None
+
+
 class Receipt(BaseModel):
+    may_remain: int = 0  # the length of `likely_appearances`
+    next_command: str | None = None  # that erases those, or that carries out a preview
+    preview: bool = False  # nothing was erased, and the fields below say what would be
+    would_erase: list[Appearance] = []
     faces_erased: int
     face_ids: list[str]
     faces_not_found: list[str] = []  # ids that were asked for, beside others that were erased
@@ -74,4 +87,4 @@ class Receipt(BaseModel):
     purged: bool = False  # an erasure leaves its bytes to cleanup
     source_photos: list[str]  # facedex never changes these
     photos_still_listed: list[str]  # their paths stay in the gallery, for other people's faces
-    likely_appearances: list[Hit]  # faces that match the erased ones and were not erased
+    likely_appearances: list[Hit]  # faces that were not erased, and match the erased ones or are grouped with them

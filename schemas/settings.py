@@ -61,6 +61,7 @@ class Settings(BaseSettings):
 
     labels: str | None = None
     allow_deletions: bool = False
+    grouping: bool = True
     photo_timeout: float = Field(180, gt=0)
     warm_actors: bool = False
     gpu_wait: Duration = timedelta(minutes=10)

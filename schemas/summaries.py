@@ -1,5 +1,7 @@
 """What commands and flows report of their work and of a gallery. These shapes are the public interface."""
 
+from datetime import datetime
+
 from pydantic import BaseModel, Field
 
 from schemas.options import Quality
@@ -23,7 +25,9 @@ class IngestSummary(BaseModel):
     failures: dict[str, int] = {}
     rejections: dict[str, int] = {}
     files_skipped: dict[str, int] = {}
-    labels_unmatched: int = 0
+    labels_unmatched: int = 0  # CSV rows that name no photo, or named regions where no face was found
+    regions_unreadable: list[str] = []  # photos whose XMP or sidecar is damaged; each ingest tries them again
+    faces_grouped: int = 0
     seconds: float = 0
 
 
@@ -31,6 +35,7 @@ class ImportSummary(BaseModel):
     faces_accepted: int = 0
     faces_already_present: int = 0
     faces_relabelled: int = 0
+    faces_grouped: int = 0
     faces_erased_before: int = 0
     seconds: float = 0
 
@@ -53,9 +58,41 @@ class ReindexSummary(BaseModel):
     seconds: float
 
 
+class GroupSummary(BaseModel):
+    people: int
+    faces_grouped: int
+    seconds: float
+
+
+class Person(BaseModel):
+    person_id: str
+    name: str | None
+    faces: int
+    photos: int
+
+
+class People(BaseModel):
+    total: int  # before any limit
+    people: list[Person]
+    all_grouped: bool  # false while some faces wait to be grouped
+
+
+class ListedPhoto(BaseModel):
+    photo: str
+    taken: datetime | None  # the camera's local time
+
+
+class Photos(BaseModel):
+    photos: list[ListedPhoto]
+    undated: int = 0  # left out by `after` or `before`, since they have no date
+    all_grouped: bool
+
+
 class LabelSummary(BaseModel):
     identity: str | None
     faces_labelled: int
+    faces_taken_out: int | None = None  # of a person, by --not
+    people: list[Person] = []  # that the faces are in now
     rule: str | None = None  # what a rename means for later ingests
 
 
@@ -85,8 +122,17 @@ class SamePerson(BaseModel):
     score: float
 
 
+class LikelyMerge(BaseModel):
+    """Two people who may be one. At least the second has no name."""
+
+    people: tuple[Person, Person]
+    faces: tuple[str, str]  # one of each
+    score: float
+
+
 class CleanupSummary(BaseModel):
     dry_run: bool = False
+    faces_grouped: int = 0
     faces_examined: int = 0
     all_examined: bool = True
     duplicates_folded: int = 0
@@ -102,6 +148,7 @@ class CleanupSummary(BaseModel):
     erasures_purged: bool = True
     misfit_faces: list[Misfit] = []
     same_person: list[SamePerson] = []
+    likely_merges: list[LikelyMerge] = []
     seconds: float = 0
 
 
@@ -179,6 +226,8 @@ class DemoAnswer(BaseModel):
 class DemoSummary(BaseModel):
     ingest: IngestSummary
     reindex: ReindexSummary
+    people: int
+    faces_labelled: int
     answers: list[DemoAnswer]
     held_out: int
     correct: int

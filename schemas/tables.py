@@ -29,6 +29,9 @@ PHOTOS = pa.schema(
         ("levels", pa.list_(pa.string())),  # quality levels that give exactly these faces
         ("min_face", pa.int32()),
         ("reader", pa.int32()),  # the READER that gave these faces; null in format 1
+        ("taken", pa.timestamp("ms")),  # the camera's local time, from EXIF
+        ("dated", pa.bool_()),  # whether `taken` was looked for; null in format 1
+        ("regions", pa.string()),  # once --labels embedded has read it: its sidecar's version, or "" with no sidecar
         ("faces_at", pa.int64()),  # the serial of one of its faces, if that face was written before this row
     ]
 )
@@ -39,6 +42,7 @@ FACES = pa.schema(
         ("face_id", pa.string()),
         ("photo", pa.string()),
         ("identity", pa.string()),
+        ("label", pa.string()),  # what --labels embedded last said of this face
         ("main", pa.bool_()),
         ("page", pa.int32()),  # from 1, if the face is past the first page or frame of its file
         ("box", _BOX),
@@ -61,6 +65,7 @@ class Link(IntEnum):
     CONTENT = 0
     IDENTITY = 1  # of a face that can be found
     NAME = 2  # anywhere else: on a rejected or deleted face, or as the label of a photo that has no such face
+    PERSON = 3  # a member's name. Its `photo_key` column holds the person's id
 
 
 # Leads from an identity or a content hash to a photo. A link shares the serial of the row that it describes.
@@ -79,6 +84,36 @@ MARKERS = pa.schema(
 # key, and not the old name itself.
 ALIASES = pa.schema([*ADDRESS, ("identity", pa.string()), ("label", pa.string())])
 
+# Which person each face belongs to. `members` is keyed by the face's photo. `rosters` holds the same rows under the
+# same serials, keyed by the person.
+MEMBERS = pa.schema(
+    [
+        *ADDRESS,
+        FACES.field("face_id"),
+        ("group", pa.int64()),  # the faces that were joined for their likeness. A name joins groups into one person
+        ("person", pa.int64()),
+        ("name", pa.string()),  # what a user said: the face's identity, or else the name that it was vouched for by
+        ("vouched", pa.bool_()),  # the face has no identity, and was in the person when a user named that person
+        ("apart", pa.list_(pa.int64())),  # the people that a user said this face is not
+        ("pending", pa.bool_()),  # `name` has changed, and `person` has not followed yet
+        ("deleted", pa.bool_()),  # the face is in `deleted_faces`
+    ]
+)
+
+# Keyed by the id of a person who was merged into `person`.
+MERGES = pa.schema([*ADDRESS, MEMBERS.field("person")])
+
+
+class Lead(IntEnum):
+    """Why cleanup should look at a pair of faces."""
+
+    COPY = 0  # their vectors are close enough for copies
+    RIVAL = 1  # they match, and have different identities
+    MERGE = 2  # their groups fell just short of being joined
+
+
+LEADS = pa.schema([*ADDRESS, ("kind", pa.int8()), ("a", pa.string()), ("b", pa.string()), ("score", pa.float32())])
+
 SCHEMAS: dict[TableName, pa.Schema] = {
     "photos": PHOTOS,
     "faces": FACES,
@@ -88,6 +123,10 @@ SCHEMAS: dict[TableName, pa.Schema] = {
     "aliases": ALIASES,
     "links": LINKS,
     "dead": DEAD,
+    "members": MEMBERS,
+    "rosters": MEMBERS,
+    "merges": MERGES,
+    "leads": LEADS,
 }
 
 # What a shard keeps of each face beside its vector: enough to answer with no other read.
@@ -106,7 +145,7 @@ AUDIT = pa.schema(
 MADE_WITH = b"facedex.model"  # the key, in an export's metadata, of its pack's name and fingerprint
 
 EXPORTED: dict[TableName, list[str]] = {
-    "photos": ["photo", "status", "faces", "error"],
+    "photos": ["photo", "status", "faces", "error", "taken"],
     "faces": [
         "face_id",
         "photo",

@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from flows.cli import curating, evaluating, learning, reading, serving, writing
+from flows.cli.options import TAKES_MORE_PROBES
 from schemas.errors import FacedexError, UnconfirmedError, UsageError
 
 app = typer.Typer(
@@ -22,12 +23,15 @@ app.command()(writing.demo)
 app.command()(writing.ingest)
 app.command("import")(writing.import_vectors)
 app.command()(writing.reindex)
+app.command()(writing.group)
 app.command()(reading.search)
+app.command()(reading.people)
+app.command(context_settings=TAKES_MORE_PROBES)(reading.photos)
 app.command()(reading.compare)
 app.command()(reading.status)
 app.command()(reading.export)
 app.command()(curating.label)
-app.command()(curating.erase)
+app.command(context_settings=TAKES_MORE_PROBES)(curating.erase)
 app.command()(curating.cleanup)
 app.command()(curating.check)
 app.command()(serving.serve)

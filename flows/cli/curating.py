@@ -3,10 +3,10 @@
 import logging
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Context, Option
 
 from flows.api import Gallery
-from flows.cli.options import DeviceFlag, Fpir, GalleryFlag, Json, Model
+from flows.cli.options import DeviceFlag, Fpir, GalleryFlag, Json, Model, probes_of
 from flows.cli.output import show
 from schemas.errors import GalleryError, NotFoundError
 
@@ -17,9 +17,16 @@ logger = logging.getLogger(__name__)
 
 def label(
     name: Annotated[
-        str | None, Option("--as", metavar="NAME", help="The identity. With --face, '' takes the label away.")
+        str | None,
+        Option("--as", metavar="NAME", help="The identity. With --face or --person, '' takes the label away."),
     ] = None,
     face: Faces = None,
+    person: Annotated[
+        str | None, Option(metavar="WHO", help="Name this person, by id or name. A name in use merges them.")
+    ] = None,
+    not_: Annotated[
+        str | None, Option("--not", metavar="WHO", help="Take the faces out of this person for good.")
+    ] = None,
     identity: Annotated[str | None, Option(metavar="OLD", help="Rename this identity, or merge it into NAME.")] = None,
     yes: Annotated[bool, Option("--yes", help="Merge two identities even though their faces do not match.")] = False,
     rules: Annotated[bool, Option("--rules", help="List the rules that renames have made for later ingests.")] = False,
@@ -27,19 +34,32 @@ def label(
     gallery: GalleryFlag = None,
     json: Json = False,
 ) -> None:
-    """Set, rename or merge identities. A later ingest does not undo this."""
+    """Name faces and people, merge them, or take a face out. No later run undoes this."""
     asked: Any = {"as_": name, "face": face, "identity": identity, "yes": yes, "rules": rules, "forget": forget}
+    asked |= {"person": person, "not_": not_}
     show(Gallery(gallery).label(**asked), json)
 
 
 def erase(
-    identity: Annotated[str | None, Option(metavar="NAME", help="All faces of this identity.")] = None,
+    context: Context,
+    person: Annotated[
+        str | None, Option(metavar="WHO", help="A person's faces and their matches, by id or name.")
+    ] = None,
+    identity: Annotated[str | None, Option(metavar="NAME", help="All faces that have this label.")] = None,
     photo: Annotated[str | None, Option(metavar="URI", help="All faces in this photo.")] = None,
     face: Faces = None,
-    like: Annotated[str | None, Option(metavar="PHOTO", help="All faces that match this photo's main face.")] = None,
+    like: Annotated[
+        list[str] | None, Option(metavar="PHOTO...", help="The matches of each photo's main face, and their groups.")
+    ] = None,
     yes: Annotated[
-        bool, Option("--yes", help="Erase the matches of --like, and copies that have another identity.")
+        bool,
+        Option(
+            "--yes",
+            help="Carry out --person or --like. Also erase copies that have another identity, "
+            "and with --identity the whole person.",
+        ),
     ] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only list what would be erased.")] = False,
     fpir: Fpir = None,
     gallery: GalleryFlag = None,
     model: Model = None,
@@ -47,15 +67,20 @@ def erase(
     json: Json = False,
 ) -> None:
     """Remove people from answers now, and for good. `cleanup` then purges their bytes."""
-    opened = Gallery(gallery, fpir=fpir, model=model, device=device)
-    receipt = opened.erase(identity=identity, photo=photo, face=face, like=like, yes=yes)
+    opened, probes = Gallery(gallery, fpir=fpir, model=model, device=device), probes_of(like, context)
+    receipt = opened.erase(
+        person=person, identity=identity, photo=photo, face=face, like=probes, yes=yes, dry_run=dry_run
+    )
     show(receipt, json)
     if receipt.faces_not_found:
-        raise NotFoundError(f"The gallery has no face {receipt.faces_not_found[0]}; the others were erased.")
-    if like and not receipt.faces_erased:
-        logger.info("Nothing was erased.%s", " Add --yes to erase these faces." if receipt.likely_appearances else "")
+        outcome = "." if receipt.preview else "; the others were erased."
+        raise NotFoundError(f"The gallery has no face {receipt.faces_not_found[0]}{outcome}")
+    if receipt.preview:
+        logger.info(
+            "Nothing was erased.%s", " Add --yes to erase these faces." * bool(receipt.would_erase and not dry_run)
+        )
     else:
-        logger.info("They are out of every answer. To purge the stored bytes now: facedex cleanup --grace 0s")
+        logger.info("The erased faces are out of every answer. To purge their bytes now: facedex cleanup --grace 0s")
 
 
 def cleanup(

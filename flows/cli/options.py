@@ -2,8 +2,9 @@
 
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
+from schemas.errors import UsageError
 from schemas.options import Device, Quality
 
 GalleryFlag = Annotated[
@@ -29,10 +30,20 @@ LabelsFlag = Annotated[
     str | None,
     Option(
         "--labels",
-        metavar="folders|FILE.csv",
-        help="Name each photo's main face by its top folder, or by a CSV of photo and identity.",
+        metavar="folders|embedded|FILE.csv",
+        help="Name each photo's main face by its top folder or by a CSV of photo and identity, "
+        "or name any face by the photo's XMP face regions.",
     ),
 ]
 QualityFlag = Annotated[
     Quality | None, Option("--quality", help="Which faces to reject. Default: the gallery's level, or standard.")
 ]
+
+TAKES_MORE_PROBES = {"allow_extra_args": True}
+
+
+def probes_of(like: list[str] | None, context: Context) -> list[str]:
+    """--like may be repeated, or followed by several photos, as a shell's wildcard gives them."""
+    if context.args and not like:
+        raise UsageError(f"{context.args[0]!r} follows no flag. Put quotes around a name that has spaces.")
+    return [*(like or ()), *context.args]

@@ -2,33 +2,34 @@
 
 import re
 import sys
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
-    from schemas.results import SearchResults
-    from schemas.summaries import DemoSummary, Rules
+    from schemas.results import Hit, Receipt, SearchResults
+    from schemas.summaries import DemoSummary, People, Rules
 
 _MOST_LISTED = 50
 
 
 def show(result: "BaseModel", as_json: bool) -> None:
-    from schemas.results import SearchResults
-    from schemas.summaries import DemoSummary, Rules
+    from schemas.results import Receipt, SearchResults
+    from schemas.summaries import DemoSummary, People, Photos, Rules
 
     if as_json:
         print(result.model_dump_json(ensure_ascii=True), flush=True)
         return
-    if isinstance(result, SearchResults):
-        lines = _search_lines(result)
-    elif isinstance(result, DemoSummary):
-        lines = _demo_lines(result)
-    elif isinstance(result, Rules):
-        lines = _rule_lines(result)
-    else:
-        lines = _figure_lines(result)
+    writers: dict[type, Callable[[Any], Iterable[str]]] = {
+        SearchResults: _search_lines,
+        DemoSummary: _demo_lines,
+        Rules: _rule_lines,
+        People: _people_lines,
+        Photos: lambda found: (each.photo for each in found.photos),
+        Receipt: _receipt_lines,
+    }
+    lines = writers.get(type(result), _figure_lines)(result)
     encoding = sys.stdout.encoding or "utf-8"
     for line in lines:
         # A name or path must not be able to steer the terminal or forge a line.
@@ -37,8 +38,8 @@ def show(result: "BaseModel", as_json: bool) -> None:
     sys.stdout.flush()
 
 
-def _figure_lines(result: "BaseModel") -> Iterator[str]:
-    fields = sorted(result.model_dump().items(), key=lambda field: field[0].startswith("threshold"))
+def _figure_lines(result: "BaseModel", left_out: set[str] | None = None) -> Iterator[str]:
+    fields = sorted(result.model_dump(exclude=left_out).items(), key=lambda field: field[0].startswith("threshold"))
     figures = {name: value for name, value in fields if value not in (None, {}, [])}
     labels = {name: name.removesuffix("_bytes" if name != "code_bytes" else "").replace("_", " ") for name in figures}
     width = max(map(len, labels.values()))
@@ -49,12 +50,16 @@ def _figure_lines(result: "BaseModel") -> Iterator[str]:
             continue
         if isinstance(value, list):
             yield labels[name]
-            yield from (f"  {_text(each)}" for each in value[:_MOST_LISTED])
-            if len(value) > _MOST_LISTED:
-                yield f"  and {len(value) - _MOST_LISTED:,} more, which --json lists"
+            yield from _first_of([f"  {_text(each)}" for each in value])
             continue
         in_bytes = name.endswith("_bytes") and name != "code_bytes"
         yield f"{labels[name]:<{width}}  {f'{value / 1e9:,.2f} GB' if in_bytes else _text(value)}"
+
+
+def _first_of(lines: Sequence[str]) -> Iterator[str]:
+    yield from lines[:_MOST_LISTED]
+    if len(lines) > _MOST_LISTED:
+        yield f"  and {len(lines) - _MOST_LISTED:,} more, which --json lists"
 
 
 def _text(value: object) -> str:
@@ -65,7 +70,7 @@ def _text(value: object) -> str:
     if isinstance(value, dict):
         return ", ".join(f"{name} {_text(each)}" for name, each in value.items() if each is not None)
     if isinstance(value, tuple):
-        return " and ".join(value)
+        return " and ".join(map(_text, value))
     return str(value)
 
 
@@ -82,13 +87,45 @@ def _search_lines(results: "SearchResults") -> Iterator[str]:
                 "too poor to match anyone" if face.unreadable else f"threshold {face.threshold:.3f} (from {basis})"
             )
             yield f"{result.query}:{where}{fault} {verdict}"
-            width = max((len(hit.identity or "-") for hit in face.hits), default=0)
-            for hit in face.hits:
-                verdict = "match" if hit.match else ""
-                yield f"  {hit.score:6.3f}  {verdict:5}  {hit.identity or '-':<{width}}  {hit.photo}"
-                yield from (f"  {'':6}  {'copy':5}  {'':<{width}}  {copy.photo}" for copy in (hit.copies or [])[:3])
+            yield from _hit_lines(face.hits)
+            if face.more_matches:
+                yield "  More faces match. Raise --k, or list them all with `facedex photos --like`."
             if not face.hits:
                 yield "  no faces to compare with"
+
+
+def _hit_lines(hits: Sequence["Hit"]) -> Iterator[str]:
+    """A name that comes only from the face's person is a guess, and has a question mark."""
+    names = [hit.identity or (f"{hit.person_name}?" if hit.person_name else "-") for hit in hits]
+    width = max(map(len, names), default=0)
+    for hit, name in zip(hits, names, strict=True):
+        verdict = "match" if hit.match else ""
+        person = f", person {hit.person_id}" if hit.person_id else ""
+        yield f"  {hit.score:6.3f}  {verdict:5}  {name:<{width}}  {hit.photo}  (face {hit.face_id}{person})"
+        yield from (f"  {'':6}  {'copy':5}  {'':<{width}}  {copy.photo}" for copy in (hit.copies or [])[:3])
+
+
+def _people_lines(found: "People") -> Iterator[str]:
+    yield f"{'Person':<16}  {'Photos':>7}  Name"
+    yield from (f"{person.person_id}  {person.photos:>7,}  {person.name or '-'}" for person in found.people)
+    if found.total > len(found.people):
+        yield f"and {found.total - len(found.people):,} more, which --limit {found.total} lists"
+
+
+def _receipt_lines(receipt: "Receipt") -> Iterator[str]:
+    if receipt.preview:
+        yield f"This would erase {len(receipt.would_erase):,} face(s)" + (":" if receipt.would_erase else ".")
+        yield from (f"  {face.face_id}  {face.identity or '-'}  {face.photo}" for face in receipt.would_erase)
+        if receipt.next_command:
+            yield f"To do so: {receipt.next_command}"
+        return
+    if receipt.may_remain:
+        yield f"{receipt.may_remain:,} face(s) that were not erased may show the same person:"
+        yield from _first_of(list(_hit_lines(receipt.likely_appearances)))
+    if receipt.next_command:
+        yield f"Check those, and then: {receipt.next_command}"
+    shown_above = {"may_remain", "next_command", "preview", "likely_appearances"}
+    yield from _figure_lines(receipt, shown_above)
 
 
 def _rule_lines(rules: "Rules") -> Iterator[str]:
@@ -100,9 +137,10 @@ def _rule_lines(rules: "Rules") -> Iterator[str]:
 
 def _demo_lines(summary: "DemoSummary") -> Iterator[str]:
     yield f"Ingested {summary.ingest.photos_processed} photos and indexed {summary.reindex.faces} faces."
+    yield f"Grouped them into {summary.people} people, and labelled one face of each ({summary.faces_labelled} in all)."
     yield "Held-out photo      Found       Score"
     for answer in summary.answers:
         verdict = "  match" if answer.match else ""
         yield f"{answer.photo:<18}  {answer.found or '-':<10}  {answer.score:.3f}{verdict}"
     yield f"Named the right person for {summary.correct} of {summary.held_out} photos, in {summary.seconds:.0f} s."
-    yield "Next: facedex ingest YOUR_PHOTOS --labels folders"
+    yield "Next: facedex ingest YOUR_PHOTOS, and then facedex people"

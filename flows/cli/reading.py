@@ -4,12 +4,15 @@ import logging
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from flows.api import Gallery
-from flows.cli.options import DeviceFlag, Fpir, GalleryFlag, Json, Model
+from flows.cli.options import DeviceFlag, Fpir, GalleryFlag, Json, Model, probes_of
 from flows.cli.output import show
 from schemas.errors import InputError
+
+_PEOPLE_SHOWN = 50
+_NOT_ALL_GROUPED = "Some faces have not been grouped yet, and may be missing here. `facedex group` groups them."
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +26,7 @@ def search(
         list[str] | None, Option(metavar="NAME", help="Search only this identity. May be repeated.")
     ] = None,
     prefix: Annotated[str, Option(metavar="PATH", help="Search only photos whose path or URI starts with this.")] = "",
-    per_identity: Annotated[bool, Option("--per-identity", help="One hit for each identity.")] = False,
+    per_identity: Annotated[bool, Option("--per-identity", help="One hit for each person.")] = False,
     server: Annotated[
         str | None, Option(metavar="URL", help="Ask this query worker, with the key in FACEDEX_KEY.")
     ] = None,
@@ -37,6 +40,44 @@ def search(
     show(opened.search(*photos, vectors=vectors, identity=identity, prefix=prefix, per_identity=per_identity), json)
     if photos and not any("://" in photo or Path(photo).expanduser().exists() for photo in photos):
         raise InputError(f"{photos[0]} does not exist.")
+
+
+def people(
+    limit: Annotated[int | None, Option(metavar="N", help="List at most N. Default: 50, or all with --json.")] = None,
+    unnamed: Annotated[bool, Option("--unnamed", help="Only those who have no name.")] = False,
+    gallery: GalleryFlag = None,
+    json: Json = False,
+) -> None:
+    """List people, most photographed first."""
+    found = Gallery(gallery).people(limit=_PEOPLE_SHOWN if limit is None and not json else limit, unnamed=unnamed)
+    show(found, json)
+    if not found.all_grouped:
+        logger.warning(_NOT_ALL_GROUPED)
+
+
+def photos(
+    context: Context,
+    person: Annotated[list[str] | None, Option(metavar="WHO", help="A person's id or name. May be repeated.")] = None,
+    like: Annotated[list[str] | None, Option(metavar="PHOTO...", help="The person of each photo's main face.")] = None,
+    after: Annotated[
+        str | None, Option(metavar="DATE", help="Taken from the start of 2019, 2019-06 or 2019-06-30.")
+    ] = None,
+    before: Annotated[str | None, Option(metavar="DATE", help="Taken before the start of this.")] = None,
+    prefix: Annotated[str, Option(metavar="PATH", help="Only photos whose path or URI starts with this.")] = "",
+    fpir: Fpir = None,
+    gallery: GalleryFlag = None,
+    model: Model = None,
+    device: DeviceFlag = None,
+    json: Json = False,
+) -> None:
+    """List every photo that shows all of these people, one path a line, oldest first."""
+    opened = Gallery(gallery, fpir=fpir, model=model, device=device)
+    found = opened.photos(person=person, like=probes_of(like, context), after=after, before=before, prefix=prefix)
+    show(found, json)
+    if found.undated:
+        logger.warning("%s more photo(s) have no date, and are left out.", f"{found.undated:,}")
+    if not found.all_grouped and (person or like):
+        logger.warning(_NOT_ALL_GROUPED)
 
 
 def compare(
@@ -68,8 +109,9 @@ def status(gallery: GalleryFlag = None, fpir: Fpir = None, json: Json = False) -
 def export(
     file: Annotated[Path, Argument(help="The Parquet file to write.")],
     photos: Annotated[bool, Option("--photos", help="Write the photo table instead of the face table.")] = False,
+    person: Annotated[str | None, Option(metavar="WHO", help="Only this person's, by id or name.")] = None,
     gallery: GalleryFlag = None,
     json: Json = False,
 ) -> None:
     """Write the live faces, or photos, to one Parquet file."""
-    show(Gallery(gallery).export(file, photos=photos), json)
+    show(Gallery(gallery).export(file, photos=photos, person=person), json)

@@ -17,7 +17,7 @@ def demo(
     ] = None,
     json: Json = False,
 ) -> None:
-    """Ingest sample photos, build an index, and search for photos that were held out."""
+    """Ingest sample photos, group and name their people, and search for photos that were held out."""
     from flows.demo import run_demo
 
     summary = run_demo(gallery)
@@ -72,3 +72,12 @@ def reindex(
     """Build and publish a release of the index."""
     opened = Gallery(gallery, shard_size=shard_size)
     show(opened.reindex(full=full) if plan is None else opened.reindex(plan=plan), json)
+
+
+def group(
+    gallery: GalleryFlag = None,
+    full: Annotated[bool, Option("--full", help="Group every face afresh. Names, corrections and ids hold.")] = False,
+    json: Json = False,
+) -> None:
+    """Group new faces into people. Ingest, import and cleanup do this themselves."""
+    show(Gallery(gallery).group(full=full), json)

@@ -5,7 +5,9 @@ import math
 import threading
 from concurrent.futures import Future
 
+from flows.runtime.progress import progress
 from index.objects.interface import Objects
+from index.people.settling import settle_labels
 from index.tables.compaction import compact
 from index.tables.job import Job
 from schemas.settings import Settings
@@ -15,12 +17,13 @@ logger = logging.getLogger(__name__)
 
 
 class Upkeep:
-    """Merges small files, keeps the match threshold true to the gallery, and indexes a long tail."""
+    """Merges small files, keeps the match threshold true to the gallery, indexes a long tail, and groups faces."""
 
     def __init__(self, job: Job, settings: Settings, index: bool = True) -> None:
-        """Without `index`, a long tail is left to the caller."""
+        """Without `index`, indexing and grouping are left to the caller."""
         self._job, self._settings = job, settings
         self._max_tail = settings.max_tail if index else math.inf
+        self._groups = index
         self._indexing: Future[None] | None = None
 
     def in_mid_run(self) -> None:
@@ -35,11 +38,13 @@ class Upkeep:
             # A daemon, so that Ctrl-C does not wait out a build. The next one reuses its finished shards.
             threading.Thread(target=self._index, args=(self._indexing,), daemon=True).start()
 
-    def at_end(self) -> None:
+    def at_end(self) -> int:
+        """Returns how many faces were grouped."""
         self._await_indexing()
         self._tidy(finished=True)
         if self._job.head.tail > self._max_tail:
             index_tail(self._job.objects)
+        return group_new(self._job, self._settings) if self._groups else 0
 
     def _tidy(self, finished: bool) -> None:
         from index.matching.calibration import recalibrate
@@ -68,3 +73,14 @@ def index_tail(objects: Objects) -> None:
     with Job(objects) as job:
         logger.info("Indexing %s new faces", f"{job.head.tail:,}")
         build_release(job, map)
+
+
+def group_new(job: Job, settings: Settings) -> int:
+    """Group in this process, and count the faces. With grouping off, the people that there are still follow labels."""
+    settle_labels(job)
+    if not settings.grouping or job.head.all_grouped:
+        return 0
+    from index.people.grouping import Grouper  # a run with nothing new need not load FAISS
+
+    with progress("faces grouped", job.head.rows_since(job.head.grouped.covers)) as advance:
+        return Grouper(job, map, advance=advance).group_new()

@@ -42,6 +42,7 @@ class Erased:
     faces: list[Row] = field(default_factory=list)
     records: list[PhotoRecord] = field(default_factory=list)
     still_listed: set[str] = field(default_factory=set)  # photos that other faces keep in the gallery
+    unnamed: int = 0  # faces that stay, and had an erased name only through their person
 
     def vectors(self, dimension: int) -> Floats:
         """The vectors of the erased faces, leaving out the faces that have none."""
@@ -54,11 +55,17 @@ def erase(job: Job, target: Target) -> Erased:
     whole = Erased()
     # An ingest may commit a copy between this job's read and its commit, so repeat until nothing is found. After that
     # commit, markers bar any more copies.
-    while (step := job.apply(lambda view: _plan(view, target, whole))).records:
+    while (step := job.apply(lambda view: _plan(view, target, whole))).records or step.unnamed:
+        whole.unnamed += step.unnamed
         whole.faces += step.faces
         whole.records += step.records
         whole.still_listed |= step.still_listed
     return whole
+
+
+def rehearse(view: View, target: Target) -> Erased:
+    """What a confirmed erasure would remove. Nothing is written."""
+    return _plan(view, replace(target, confirmed=True), Erased())[1]
 
 
 def _plan(view: View, target: Target, before: Erased) -> tuple[Edit, Erased]:
@@ -101,12 +108,16 @@ def _plan(view: View, target: Target, before: Erased) -> tuple[Edit, Erased]:
     for record in named:
         if record.label in target.identities:
             record.relabel(WITHHELD)
+        for face in record.faces:
+            if face["label"] in target.identities:
+                record.relabel_face(face, WITHHELD)
     draft.markers(record.photo for record in doomed)
     for record, faces in doomed.items():
         if markers.strike(draft, record, faces.values()):
             erased.still_listed.add(record.photo)
     for name in target.identities:
         redirect(draft, name, None)
+        erased.unnamed += draft.rename_vouched(name, None)
     draft.erases = True
     return draft.edit(), erased
 

@@ -49,12 +49,23 @@ def _take_label(record: PhotoRecord, earlier: PhotoRecord, matcher: Matcher) -> 
 
 
 def _take_names(record: PhotoRecord, earlier: PhotoRecord, matcher: Matcher) -> None:
-    """Take over the identities that were set by hand, and the ids of faces that are found again."""
+    """Take over each face's own label, an identity that was set by hand, its person, and its id if it is unchanged."""
     for old, heir in _heirs(record, earlier, matcher):
+        if old.get("label") == WITHHELD or (old.get("label") and heir.get("label") is None):
+            record.relabel_face(heir, old["label"])
         if earlier.set_by_hand(old) and not record.set_by_hand(heir):
             heir["identity"] = old["identity"]
+        if (member := old.get("member")) and _standing(member) > _standing(heir.get("member")):
+            heir["member"] = member
         if (record.photo, record.row["content"]) == (earlier.photo, earlier.row["content"]):
             heir["face_id"] = old["face_id"]
+
+
+def _standing(member: Row | None) -> int:
+    """A user's word on a face's person outranks a guess, which outranks nothing."""
+    if not member:
+        return 0
+    return 2 if member["vouched"] or member["apart"] else 1
 
 
 def _heirs(record: PhotoRecord, earlier: PhotoRecord, matcher: Matcher) -> list[tuple[Row, Row]]:

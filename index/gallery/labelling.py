@@ -1,15 +1,19 @@
-"""Setting, renaming and merging identities."""
+"""What users say of faces and people: names, renames, merges, and "not this person"."""
 
 import shlex
+from collections import defaultdict
 
 import numpy as np
 
 from index.matching.matcher import Matcher
+from index.people.listing import faces_of_person, find_person, no_identity
+from index.people.settling import settle_labels
 from index.sources.rules import redirect, rules_of
+from index.tables import copies
 from index.tables.draft import Draft
 from index.tables.job import Job
-from index.tables.keys import key_of
-from index.tables.records import Row
+from index.tables.keys import key_of, new_id
+from index.tables.records import PhotoRecord, Row
 from index.tables.segments import Edit
 from index.tables.view import View
 from schemas.arrays import Floats
@@ -25,16 +29,85 @@ def label_faces(job: Job, ids: list[str], name: str | None) -> LabelSummary:
 
     def plan(view: View) -> tuple[Edit, LabelSummary]:
         draft = Draft(view)
-        named = [(record, face) for record, face in draft.faces(ids) if not record.deleted]
-        if unknown := set(ids) - {face["face_id"] for _, face in named}:
-            raise NotFoundError(f"The gallery has no face {min(unknown)}. `facedex search --json` shows face ids.")
         changed = 0
-        for record, face in (*named, *draft.with_copies(face for _, face in named)):
+        for record, face in _with_copies(draft, ids):
             changed += face["identity"] != name
             record.name(face, name)
+            if not name and (member := face.get("member")):
+                face["member"] = {**member, "vouched": False}
         return draft.edit(), LabelSummary(identity=name, faces_labelled=changed)
 
-    return job.apply(plan)
+    summary = job.apply(plan)
+    settle_labels(job, ids)
+    return summary
+
+
+def name_person(job: Job, who: str, name: str | None, confirmed: bool = False) -> LabelSummary:
+    """Name a person, which merges them into any person of that name. None takes the name away, from every face.
+
+    The most typical face gets the identity. The others are only vouched for: they stay guesses, but stay together.
+    """
+    old = find_person(job.view, who).name
+    if old and name:
+        return rename_identity(job, old, name, confirmed)
+
+    def plan(view: View) -> tuple[Edit, LabelSummary]:
+        draft = Draft(view)
+        found = [(record, face) for record, face in draft.faces(faces_of_person(view, who)) if not record.deleted]
+        for _, face in found:
+            if (member := face.get("member")) and not (name and face["identity"]):
+                face["member"] = {**member, "name": name, "vouched": bool(name), "pending": True}
+        labelled = [pair for pair in found if pair[1]["identity"]]
+        if name:
+            labelled = _with_copies(draft, [_most_typical([face for _, face in found])["face_id"]])
+        for record, face in labelled:
+            record.name(face, name)
+        return draft.edit(), LabelSummary(identity=name, faces_labelled=len(labelled))
+
+    summary = job.apply(plan)
+    settle_labels(job)
+    return summary
+
+
+def take_out(job: Job, ids: list[str], who: str) -> list[str]:
+    """Record that these faces and their copies are not this person. Returns the faces that were in the person."""
+
+    def plan(view: View) -> tuple[Edit, list[str]]:
+        draft, person = Draft(view), find_person(view, who)
+        number, left = int(person.person_id, 16), []
+        alone: dict[str, int] = defaultdict(new_id)  # for each face together with its copies
+        for record, face in _with_copies(draft, ids):
+            member = face.get("member") or {}
+            if person.name and face["identity"] == person.name:
+                record.name(face, None)
+            if member.get("person", number) == number:
+                fresh = alone[copies.group_of(face) or face["face_id"]]
+                left += [face["face_id"]] if member else []
+                member = {**member, "group": fresh, "person": fresh, "name": None, "vouched": False}
+            apart = sorted({*(member.get("apart") or ()), number})
+            face["member"] = {**member, "apart": apart, "pending": True, "deleted": False}
+        return draft.edit(), left
+
+    taken_out = job.apply(plan)
+    settle_labels(job)
+    return taken_out
+
+
+def _with_copies(draft: Draft, ids: list[str]) -> list[tuple[PhotoRecord, Row]]:
+    """The live faces with these ids and their copies, each once."""
+    named = [(record, face) for record, face in draft.faces(ids) if not record.deleted]
+    if unknown := set(ids) - {face["face_id"] for _, face in named}:
+        raise NotFoundError(f"The gallery has no face {min(unknown)}. `facedex search` shows face ids.")
+    both = (*named, *draft.with_copies(face for _, face in named))
+    return list({face["face_id"]: (record, face) for record, face in both}.values())
+
+
+def _most_typical(faces: list[Row]) -> Row:
+    embedded = [face for face in faces if face["embedding"] is not None]
+    if not embedded:
+        return faces[0]
+    vectors = np.array([face["embedding"] for face in embedded])
+    return embedded[int((vectors @ vectors.mean(axis=0)).argmax())]
 
 
 def rename_identity(job: Job, old: str, new: str, confirmed: bool = False) -> LabelSummary:
@@ -43,8 +116,8 @@ def rename_identity(job: Job, old: str, new: str, confirmed: bool = False) -> La
     def plan(view: View) -> tuple[Edit, LabelSummary]:
         draft = Draft(view)
         records = draft.with_name(old)
-        if not records:
-            raise NotFoundError(f"The gallery has no identity {old!r}.")
+        if not draft.rename_vouched(old, new) and not records:
+            raise no_identity(view, old)
         faces = [face for record in records for face in record.faces if face["identity"] == old]
         if not confirmed and old != new:
             theirs = [face for record in draft.with_name(new) for face in record.faces if face["identity"] == new]
@@ -54,6 +127,9 @@ def rename_identity(job: Job, old: str, new: str, confirmed: bool = False) -> La
         for record in records:
             if record.label == old:
                 record.row["label"] = new
+            for face in record.faces:
+                if face["label"] == old:
+                    face["label"] = new
         redirect(draft, old, new)
         rule = (
             f"From now on, a folder or CSV row that says {old!r} means {new!r}. "
@@ -64,7 +140,9 @@ def rename_identity(job: Job, old: str, new: str, confirmed: bool = False) -> La
         labelled = len(faces) if old != new else 0
         return draft.edit(), LabelSummary(identity=new, faces_labelled=labelled, rule=rule if made_rule else None)
 
-    return job.apply(plan)
+    summary = job.apply(plan)
+    settle_labels(job)
+    return summary
 
 
 def forget_rule(job: Job, label: str) -> Rules:

@@ -67,6 +67,7 @@ def measure(
     """
     readability, fallback = Readability(pack, find_crowds(vectors, labels, pack)), cautious(model)
     fitted = fit_strangers(vectors, labels, readability.penalties(vectors))
+    fallback = fallback.model_copy(update={"bulk": fitted and fitted.bulk})
     if fitted and fitted.probes >= ENOUGH_PEOPLE:
         return fitted, readability
     # Vectors of an unknown model may all lie close together, so even a fit to few people is used if it is stricter.

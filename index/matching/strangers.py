@@ -10,7 +10,7 @@ import numpy as np
 
 from index.matching.thresholds import POWER, stretch
 from schemas.arrays import Floats, Ints, Mask
-from schemas.log import Calibration
+from schemas.log import Bulk, Calibration
 
 ENOUGH_PEOPLE = 100
 _DRAWN = 1000  # faces that are compared with all the others
@@ -46,7 +46,7 @@ def fit_strangers(vectors: Floats, labels: Ints, penalties: Floats | None = None
     same = surely_same | (unknown & (scores >= link))
     _add_other_photos(same, unknown, vectors, link)
     scores[:, ~readable] = np.tanh(stretch(scores[:, ~readable]) - penalties[~readable])
-    return _fit(scores, same, centre, by_labels)
+    return _fit(scores, same, centre, spread, by_labels)
 
 
 def stranger_bulk(vectors: Floats, labels: Ints) -> tuple[float, float]:
@@ -105,7 +105,7 @@ def _add_other_photos(same: Mask, unknown: Mask, vectors: Floats, link: float) -
     same[rows] |= unknown[rows] & (people.astype(np.float32) @ vectors.T >= link)
 
 
-def _fit(scores: Floats, same: Mask, centre: float, by_labels: bool) -> Calibration | None:
+def _fit(scores: Floats, same: Mask, centre: float, spread: float, by_labels: bool) -> Calibration | None:
     """Fit an exponential tail through the scores at the two anchors. `same` marks the pairs that are one person."""
     photos = same.sum(axis=1)
     weights = 1 / photos
@@ -133,6 +133,7 @@ def _fit(scores: Floats, same: Mask, centre: float, by_labels: bool) -> Calibrat
         scale=scale,
         probes=people,
         sample=faces,
+        bulk=Bulk(centre=centre, spread=spread, people=people),
     )
 
 

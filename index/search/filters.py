@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,11 +35,9 @@ class Filter:
         if self.identities:
             passed &= pc.is_in(faces["identity"], pa.array(self.identities)).to_numpy()
         if self.prefixes:
-            under = np.zeros(len(faces), bool)
+            under = under_any(faces["photo"], self.prefixes)
             copies = pc.struct_field(pc.list_flatten(faces["copies"]), "photo")
-            for prefix in self.prefixes:
-                under |= _starting_with(faces["photo"], prefix)
-                under[pc.list_parent_indices(faces["copies"]).filter(_starting_with(copies, prefix)).to_numpy()] = True
+            under[pc.list_parent_indices(faces["copies"]).filter(under_any(copies, self.prefixes)).to_numpy()] = True
             passed &= under
         return passed
 
@@ -53,8 +52,7 @@ class Filter:
             face["copies"] = copies[:MAX_COPIES].to_pylist()
             if self.prefixes and not composed(face["photo"]).startswith(tuple(map(composed, self.prefixes))):
                 # The face passed the filter only through a copy, so that copy and the face change places.
-                paths = pa.chunked_array([copies.field("photo")])
-                under_prefix = np.any([_starting_with(paths, prefix) for prefix in self.prefixes], axis=0)
+                under_prefix = under_any(pa.chunked_array([copies.field("photo")]), self.prefixes)
                 inside = copies[under_prefix.argmax()].as_py()
                 face_as_copy = {name: face[name] for name in inside}
                 others = [face_as_copy, *(other for other in face["copies"] if other != inside)]
@@ -63,6 +61,14 @@ class Filter:
 
 
 EVERYTHING = Filter()
+
+
+def under_any(paths: pa.ChunkedArray, prefixes: Sequence[str]) -> Mask:
+    """Which paths start with any of the prefixes."""
+    under = np.zeros(len(paths), bool)
+    for prefix in prefixes:
+        under |= _starting_with(paths, prefix)
+    return under
 
 
 def _starting_with(paths: pa.ChunkedArray, prefix: str) -> Mask:

@@ -18,6 +18,10 @@ class Ranking(NamedTuple):
     scores: Floats  # (queries, k)
     rows: Ints
 
+    def shifted(self, first: int) -> "Ranking":
+        """This ranking, with its rows numbered from `first`."""
+        return Ranking(self.scores, np.where(self.rows < 0, -1, self.rows + first)) if first else self
+
     def reaching(self, least: float) -> "Ranking":
         """This ranking, with the entries that score below `least` turned into padding."""
         short = self.scores < least
@@ -39,7 +43,7 @@ def best(scores: Floats, rows: Ints, k: int) -> Ranking:
 
 def merged(rankings: Sequence[Ranking], firsts: Iterable[int], k: int) -> Ranking:
     """Merge rankings of the same queries. `firsts` has the offset that is added to each ranking's row numbers."""
-    rows = [np.where(part.rows < 0, -1, part.rows + first) for part, first in zip(rankings, firsts, strict=False)]
+    rows = [part.shifted(first).rows for part, first in zip(rankings, firsts, strict=False)]
     return best(np.hstack([part.scores for part in rankings]), np.hstack(rows), k)
 
 
@@ -83,6 +87,18 @@ class Neighbours:
         """The k best of several results for the same queries."""
         if len(parts) == 1:
             return parts[0]
-        firsts = np.cumsum([0, *(len(part.faces) for part in parts)])
-        faces, penalties = pa.concat_tables(part.faces for part in parts), [part.penalties for part in parts]
-        return cls(merged([part.ranking for part in parts], firsts, k), faces, np.concatenate(penalties))
+        rankings, faces, penalties = _renumbered(parts)
+        return cls(merged(rankings, [0] * len(parts), k), faces, penalties)
+
+    @classmethod
+    def stacked(cls, parts: Sequence[Self]) -> Self:
+        """One result from the results for consecutive shares of the queries."""
+        rankings, faces, penalties = _renumbered(parts)
+        return cls(Ranking(*map(np.vstack, zip(*rankings, strict=True))), faces, penalties)
+
+
+def _renumbered(parts: Sequence[Neighbours]) -> tuple[list[Ranking], pa.Table, Floats]:
+    """The parts' rankings over one table of all their faces, that table, and its penalties."""
+    firsts = np.cumsum([0, *(len(part.faces) for part in parts)])
+    rankings = [part.ranking.shifted(first) for part, first in zip(parts, firsts, strict=False)]
+    return rankings, pa.concat_tables(part.faces for part in parts), np.concatenate([part.penalties for part in parts])

@@ -12,7 +12,9 @@ from index.search.filters import EVERYTHING, Filter
 from index.search.ranking import Neighbours
 from index.search.shard_set import NO_SERIALS, ShardSet
 from index.search.tail import Tail, faces_since
+from index.tables.directory import Directory
 from index.tables.keys import distinct
+from index.tables.records import Row
 from index.tables.view import View
 from schemas.arrays import Floats, Ints, Mask
 from schemas.readability import Readability
@@ -46,14 +48,10 @@ class _Judged(NamedTuple):
         at = np.arange(len(self.rows))[:, None], chosen
         return _Judged(self.scores[at], self.rows[at], self.matches[at], self.demoted[at], self.faces)
 
-    def hits(self, only: Filter) -> list[list[Hit]]:
-        found = self.rows >= 0
-        faces = iter(only.shown(self.faces.take(self.rows[found]).drop_columns("serial")))
-        lines = zip(self.scores.tolist(), self.matches.tolist(), found.sum(axis=1), strict=True)
-        return [
-            [Hit(**next(faces), score=scores[place], match=matches[place]) for place in range(count)]
-            for scores, matches, count in lines
-        ]
+
+class _Answer(NamedTuple):
+    hits: list[Hit]
+    more_matches: bool
 
 
 class Searcher:
@@ -66,13 +64,14 @@ class Searcher:
         self.release = release = view.snapshot.release
         self.tail = Tail(faces_since(view, release.covers))
         self._shards = shards or (ShardSet(view, release.shards) if release.shards else None)
-        self._died = NO_SERIALS
+        self.died = NO_SERIALS  # since the shards were opened
+        self.directory = Directory(view)
         self.on_actors = shards is not None
 
     def after(self, view: View, died: Ints) -> Self:
         """A searcher of a later snapshot, over the same shards. `died` has the serials that died in between."""
         later = copy.copy(self)
-        later._died = distinct(self._died, died)
+        later.died, later.directory = distinct(self.died, died), self.directory.after(view, died)
         if view.snapshot.fingerprint == self.snapshot.fingerprint:
             later.view, later.snapshot, later.matcher = view, view.snapshot, self.matcher.after(view)
             news = View(view.objects, view.snapshot, died)  # rows this new cannot be among the earlier dead
@@ -84,7 +83,7 @@ class Searcher:
     def nearest(self, queries: Floats, k: int, only: Filter = EVERYTHING) -> Neighbours:
         """The k nearest faces by the cosine alone. `queries` are unit vectors of the gallery's dimension."""
         queries, readability = np.ascontiguousarray(queries, np.float32), self.matcher.readability
-        parts = [self._shards.search(queries, k, only, self._died, readability)] if self._shards else []
+        parts = [self._shards.search(queries, k, only, self.died, readability)] if self._shards else []
         if len(self.tail) or not parts:
             parts.append(self.tail.search(queries, k, only, readability))
         return Neighbours.merged(parts, k)
@@ -98,8 +97,7 @@ class Searcher:
             for hit in (hit for result in results for hit in result.hits if hit.match):
                 if hit.face_id not in hits or hit.score > hits[hit.face_id].score:
                     hits[hit.face_id] = hit
-            unfinished = [len(each.hits) == k and each.hits[-1].match for each in results]
-            queries, k = queries[unfinished], _MORE * k
+            queries, k = queries[[result.more_matches for result in results]], _MORE * k
         return sorted(hits.values(), key=lambda hit: -hit.score)
 
     def search(
@@ -107,55 +105,74 @@ class Searcher:
     ) -> list[FaceResult]:
         """Up to k hits for each probe: first its matches, and then other faces, with poor faces moved down.
 
-        With `per_identity`, only the best face of each identity is a hit.
+        With `per_identity`, only the best face of each person is a hit.
         """
         if not len(queries):
             return []
         stated = self.matcher.threshold(fpir, self.snapshot.faces)
         penalties = self.matcher.readability.penalties(queries)
         if per_identity:
-            hits = [self._people(query, k, only, stated.threshold) for query in queries]
+            answers = [self._people(query, k, only, stated.threshold) for query in queries]
         else:
-            hits = self._faces(queries, k, k, only, stated.threshold)
+            answers = self._faces(queries, k, k + 1, only, stated.threshold)
         basis = stated.model_dump(exclude={"threshold"})
-        probes = zip(hits, raised(stated.threshold, penalties).tolist(), np.isinf(penalties).tolist(), strict=True)
+        probes = zip(answers, raised(stated.threshold, penalties).tolist(), np.isinf(penalties).tolist(), strict=True)
         return [
-            FaceResult(hits=its_hits, threshold=threshold, unreadable=unreadable, **basis)
-            for its_hits, threshold, unreadable in probes
+            FaceResult(hits=hits, more_matches=more, threshold=threshold, unreadable=unreadable, **basis)
+            for (hits, more), threshold, unreadable in probes
         ]
 
-    def _faces(self, queries: Floats, k: int, fetched: int, only: Filter, threshold: float) -> list[list[Hit]]:
+    def shown(self, faces: pa.Table, only: Filter = EVERYTHING) -> list[Row]:
+        """Rows of the index as hits show them, with their people."""
+        rows = only.shown(faces.drop_columns("serial"))
+        if self.snapshot.grouped.edits:
+            for row, person, name in zip(rows, *self.directory.of(faces["face_id"].to_pylist()), strict=True):
+                row["person_id"], row["person_name"] = person, name
+        return rows
+
+    def _answers(self, judged: _Judged, k: int, only: Filter) -> list[_Answer]:
+        """Each probe's first k faces as hits."""
+        found, more = judged.rows[:, :k] >= 0, (judged.matches[:, k:].sum(axis=1) > 0).tolist()
+        faces = iter(self.shown(judged.faces.take(judged.rows[:, :k][found]), only))
+        lines = zip(judged.scores[:, :k].tolist(), judged.matches[:, :k].tolist(), found.sum(axis=1), more, strict=True)
+        return [
+            _Answer([Hit(**next(faces), score=scores[place], match=matches[place]) for place in range(count)], is_cut)
+            for scores, matches, count, is_cut in lines
+        ]
+
+    def _faces(self, queries: Floats, k: int, fetched: int, only: Filter, threshold: float) -> list[_Answer]:
         """The first k of `fetched` faces for each probe. Where poor faces took those places, more are fetched."""
         judged, may_miss_matches = self._judged(queries, fetched, only, threshold)
-        first = judged.columns(np.arange(k))
-        hits = first.hits(only)
+        answers = self._answers(judged, k, only)
         is_full = judged.rows[:, -1] >= 0
-        shows_poor = first.demoted.any(axis=1) & (fetched < _MORE * _MORE * k)
-        has_room_for_missed = may_miss_matches & ~first.matches[:, -1]
+        shows_poor = judged.demoted[:, :k].any(axis=1) & (fetched < _MORE * _MORE * k)
+        has_room_for_missed = may_miss_matches & ~judged.matches[:, k]
         again = np.flatnonzero(is_full & (shows_poor | has_room_for_missed))
         if len(again) and fetched < _MOST_FETCHED + k:
             more = min(_MORE * fetched, _MOST_FETCHED + k)
             part_count = 1 + len(again) * more // _FETCHED_AT_ONCE
             for part in np.array_split(again, part_count):
-                for probe, its_hits in zip(part, self._faces(queries[part], k, more, only, threshold), strict=True):
-                    hits[probe] = its_hits
-        return hits
+                for probe, answer in zip(part, self._faces(queries[part], k, more, only, threshold), strict=True):
+                    answers[probe] = answer
+        return answers
 
-    def _people(self, query: Floats, k: int, only: Filter, threshold: float) -> list[Hit]:
-        """The best face of each of the k nearest identities. An unlabelled face counts as its own identity."""
+    def _people(self, query: Floats, k: int, only: Filter, threshold: float) -> _Answer:
+        """The best face of each of the k nearest people. A face that has no person yet goes by its identity."""
         fetched = 4 * k
         while True:
             judged, (may_miss_matches,) = self._judged(query[None], fetched, only, threshold)
             rows = judged.rows[0][judged.rows[0] >= 0]
-            firsts: dict[str | int, int] = {}
-            for place, identity in enumerate(judged.faces["identity"].take(rows).to_pylist()):
-                firsts.setdefault(place if identity is None else identity, place)
-            best = judged.columns(np.array(list(firsts.values())[:k], np.int64))
-            crowded_out = best.demoted.any() or (may_miss_matches and not best.matches.all())
+            faces = judged.faces.select(["face_id", "identity"]).take(rows).to_pydict()
+            firsts: dict[str, int] = {}
+            people = zip(faces["face_id"], faces["identity"], *self.directory.of(faces["face_id"]), strict=True)
+            for place, (face, identity, person, name) in enumerate(people):
+                firsts.setdefault(f"named {identity or name}" if identity or name else person or face, place)
+            best = judged.columns(np.array(list(firsts.values())[: k + 1], np.int64))
+            may_miss = may_miss_matches and best.matches.sum() <= k
             exhausted = len(rows) < fetched
-            worth_more = crowded_out and fetched < _MOST_FETCHED
+            worth_more = (best.demoted[:, :k].any() or may_miss) and fetched < _MOST_FETCHED
             if exhausted or (len(firsts) >= k and not worth_more):
-                return best.hits(only)[0]
+                return self._answers(best, k, only)[0]
             fetched *= _MORE
 
     def _judged(self, queries: Floats, fetched: int, only: Filter, threshold: float) -> tuple[_Judged, Mask]:

@@ -23,27 +23,27 @@ class Tail:
     """Faces and their vectors in memory, in blocks. Immutable: a later tail shares the unchanged blocks."""
 
     def __init__(self, blocks: Iterable[Batch]) -> None:
-        self._blocks: list[Batch] = []
+        self.blocks: list[Batch] = []
         for faces, vectors in blocks:
             # Absorb the preceding block while it is at most twice this size and the two fit in one block.
-            while self._blocks and len(self._blocks[-1][0]) <= min(2 * len(faces), _BLOCK_FACES - len(faces)):
-                earlier_faces, earlier_vectors = self._blocks.pop()
+            while self.blocks and len(self.blocks[-1][0]) <= min(2 * len(faces), _BLOCK_FACES - len(faces)):
+                earlier_faces, earlier_vectors = self.blocks.pop()
                 faces = pa.concat_tables([earlier_faces, faces])
                 vectors = np.concatenate([earlier_vectors, vectors])
             if len(faces):
-                self._blocks.append((faces.combine_chunks(), vectors))
+                self.blocks.append((faces.combine_chunks(), vectors))
 
     def __len__(self) -> int:
-        return sum(len(faces) for faces, _ in self._blocks)
+        return sum(len(faces) for faces, _ in self.blocks)
 
     def after(self, new: Sequence[Batch], died: Ints) -> Self:
         """A tail with the `new` faces added and the serials in `died` removed."""
-        blocks = [*self._blocks, *new]
+        blocks = [*self.blocks, *new]
         return type(self)(_only(block, live_rows(block[0], died)) for block in blocks)
 
     def search(self, queries: Floats, k: int, only: Filter, readability: Readability) -> Neighbours:
         parts = []
-        for block in self._blocks or [(HITS.empty_table(), queries[:0])]:
+        for block in self.blocks or [(HITS.empty_table(), queries[:0])]:
             faces, vectors = _only(block, only.mask(block[0]))
             ranking = exact(queries, [(vectors, np.arange(len(faces)))], k)
             penalties = partial(_penalties, readability, vectors)

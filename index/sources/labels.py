@@ -26,15 +26,17 @@ class _CsvRow(NamedTuple):
 class Labels:
     """The identities of a source's photos, from their top-level folders or from a CSV file.
 
-    `spec` is None, `folders`, or the path of the CSV file. `prefix` is the source's prefix.
+    `spec` is None, `folders`, `embedded`, or the path of the CSV file. `prefix` is the source's prefix. Embedded names
+    are found only when a photo is read.
     """
 
     def __init__(self, spec: str | None, prefix: str) -> None:
         self._prefix = prefix
         self._by_folder = spec == "folders"
+        self.embedded = spec == "embedded"
         self._rows: dict[str, _CsvRow] = {}  # by the photo's full path or URI, in NFC
         self._matched: set[int] = set()  # line numbers
-        if spec and not self._by_folder:
+        if spec and not (self._by_folder or self.embedded):
             self._load(Path(spec).expanduser())
 
     def of(self, key: str) -> str | None:
@@ -99,7 +101,9 @@ def _read_rows(path: Path) -> Iterator[_CsvRow]:
             raise InputError(f"{path} is over {MAX_FILE_BYTES >> 30} GiB. Split it, and ingest once with each part.")
         text = read_text(path)
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. --labels takes `folders` or a CSV file.") from None
+        raise InputError(
+            f"Cannot read {path}: {error.strerror}. --labels takes `folders`, `embedded` or a CSV file."
+        ) from None
     except UnicodeDecodeError:
         raise InputError(f"{path} is neither UTF-8 nor UTF-16 text. Save it as 'CSV UTF-8'.") from None
 

@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 from index.parallel import in_parts
 from index.sources.labels import Labels
 from index.sources.rules import renamer
+from index.sources.sidecars import Sidecars
 from index.sources.source import Source
 from index.tables.keys import key_of, keys_of
 from index.tables.view import View
@@ -33,12 +34,17 @@ _LISTED = pa.schema(
         ("version", pa.string()),
         ("label", pa.string()),
         ("bad_name", pa.bool_()),
+        ("regions", pa.string()),
+        ("sidecar", pa.string()),
         ("key", pa.int64()),  # null unless the gallery has markers
         ("part", pa.int64()),  # the number of the part of the listing that it came in
     ]
 )
 _KNOWN = pa.schema(
-    map(PHOTOS.field, ("photo", "version", "label", "failure", "levels", "min_face", "status", "reader"))
+    map(
+        PHOTOS.field,
+        ("photo", "version", "label", "failure", "levels", "min_face", "status", "reader", "dated", "regions"),
+    )
 )
 _ERASED = pa.schema(map(MARKERS.field, ("key", "version")))
 _PATHS = pa.schema([("path", pa.string())])
@@ -49,13 +55,14 @@ _FIRST_ROUND_SECONDS = 2
 #   - it is new, or its version has changed;
 #   - it failed for a reason that may pass;
 #   - another READER handled it, and it gave no face or is a document;
-#   - it did not fail, and has a new label (unless its label is WITHHELD), quality level or minimum face size.
+#   - it did not fail, and has a new label (unless its label is WITHHELD), quality level or minimum face size,
+#     or its date, or with --labels embedded its present sidecar, has not been read.
 # Files of one size are ordered together, so that copies mostly meet in one batch and are embedded once.
 _PENDING = """
     CREATE OR REPLACE TABLE pending AS
     SELECT photo, size, listed.version, listed.label, bad_name,
            known.photo IS NOT NULL OR photo IN (SELECT photo FROM deleted) AS known,
-           coalesce(known.failure = 'crashed', false) AS suspect
+           coalesce(known.failure = 'crashed', false) AS suspect, listed.regions, sidecar
     FROM listed ANTI JOIN erased USING (key, version) LEFT JOIN known USING (photo)
     WHERE part >= $first AND part < $stop AND (
           known.version IS DISTINCT FROM listed.version
@@ -64,6 +71,8 @@ _PENDING = """
               known.status != 'ok' OR list_contains($documents, '.' || lower(string_split(photo, '.')[-1])))
        OR known.failure IS NULL AND (
               listed.label IS NOT NULL AND coalesce(known.label NOT IN (listed.label, ''), true)
+           OR known.dated IS NULL
+           OR listed.regions IS NOT NULL AND known.regions IS DISTINCT FROM listed.regions
            OR NOT list_contains(known.levels, $quality)
            OR known.min_face IS DISTINCT FROM $min_face))
     ORDER BY min(photo) OVER (PARTITION BY size), photo
@@ -81,6 +90,8 @@ class PendingPhoto(NamedTuple):
     bad_name: bool  # not valid UTF-8, so `photo` is an escaped form that cannot be opened
     known: bool  # the gallery has a row for it, live or deleted
     suspect: bool  # an actor died while it held this photo
+    regions: str | None = None  # with --labels embedded: its sidecar's version, or "" if it has no sidecar
+    sidecar: str | None = None  # the sidecar's path or URI
 
 
 class Round(NamedTuple):
@@ -197,6 +208,7 @@ class Pending:
         renamed = renamer(self._view)
         has_markers = bool(self._view.snapshot.table("markers"))
         entries = source.photos(self.skipped, self._unlisted) if self._only is None else source.look_up(self._only)
+        sidecars = Sidecars(source, self._only) if self._labels.embedded else None
         until_closed = itertools.takewhile(lambda _: not self._closed, entries)
         for part in in_parts(until_closed, _ROWS_AT_ONCE):
             rows = []
@@ -206,7 +218,10 @@ class Pending:
                 photo = source.prefix + name
                 label = renamed(self._labels.of(name))
                 key = key_of(photo) if has_markers else None
-                rows.append((photo, entry.size, entry.version, label, bad_name, key, self._parts))
+                regions: tuple[str | None, str | None] = ("", None) if sidecars else (None, None)
+                if sidecars and not bad_name and (sidecar := sidecars.of(name)):
+                    regions = sidecar.version, source.prefix + sidecar.key
+                rows.append((photo, entry.size, entry.version, label, bad_name, *regions, key, self._parts))
             columns = list(zip(*rows, strict=True))
             db.from_arrow(pa.table(columns, schema=_LISTED)).insert_into("listed")
             self.seen += len(part)

@@ -101,6 +101,10 @@ class Source:
             else:
                 yield entry
 
+    def files(self) -> Iterator[Entry]:
+        """List every file, photo or not."""
+        return self._entries(Counter(), [])
+
     def is_empty(self) -> bool:
         return next(self.photos(Counter()), None) is None
 

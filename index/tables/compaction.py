@@ -5,12 +5,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
-import pyarrow as pa
 
 from index.objects.blobs import require_whole
 from index.tables.job import Job
-from index.tables.keys import BUCKET_SHIFT, KEY_SPACE
-from index.tables.parquet import ints, kept, live_rows, read_file, write_file
+from index.tables.keys import BUCKET_SHIFT, KEY_SPACE, key_ranges
+from index.tables.parquet import write_file
 from index.tables.segments import file_name
 from index.tables.view import View
 from schemas.log import Change, Snapshot, TableFile
@@ -51,30 +50,12 @@ def rewritten(view: View, job: str, files: Sequence[TableFile]) -> list[TableFil
     parts = math.ceil(sum(file.size for file in files) / _MERGE_BYTES)
     start_key = min(file.buckets[0] for file in files) << BUCKET_SHIFT
     stop_key = (max(file.buckets[1] for file in files) + 1) << BUCKET_SHIFT
-    span = stop_key - start_key
     written = []
-    for part in range(parts):  # keys are hashes, so equal ranges hold equal shares of the rows
-        first = start_key + span * part // parts
-        last = start_key + span * (part + 1) // parts - 1
-        rows = _rows_between(view, files, first, last)
+    for keys in key_ranges(parts, start_key, stop_key):
+        rows = view.between(files, keys, SCHEMAS[table].names)
         if len(rows):
             written.append(write_file(view.objects, file_name(job, f"{table}.parquet"), table, rows))
     return written
-
-
-def _rows_between(view: View, files: Sequence[TableFile], first: int, last: int) -> pa.Table:
-    """The live rows with keys from `first` to `last`, inclusive. In the `dead` table, every tombstone is kept."""
-    table = files[0].table
-    spans = (np.array([first]), np.array([last]))
-    parts = []
-    for file in files:
-        for rows in read_file(view.objects, file, SCHEMAS[table].names, spans):
-            keys = ints(rows, "key")
-            wanted = (keys >= first) & (keys <= last)
-            if table != "dead":
-                wanted &= live_rows(rows, view.dead)
-            parts.append(kept(rows, wanted))
-    return pa.concat_tables(parts or [SCHEMAS[table].empty_table()])
 
 
 def _crowded(snapshot: Snapshot, fan_in: int) -> list[TableFile]:

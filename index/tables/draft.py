@@ -20,6 +20,7 @@ class Draft:
     """The working set of one transaction: rows read from a view, which the caller changes in place.
 
     `edit` compares the rows with what was read. A photo has at most one live record and one deleted record.
+    A face's row of the `members` table comes with it, under "member", and follows it wherever it goes.
     """
 
     def __init__(self, view: View) -> None:
@@ -58,10 +59,18 @@ class Draft:
         """The records that have this label, or a face of this identity."""
         found = []
         for record in self.records(self.view.linked([name])):
-            identities = [face["identity"] for face in record.faces]
-            if record.label == name or name in identities:
+            if record.label == name or any(name in (face["identity"], face.get("label")) for face in record.faces):
                 found.append(record)
         return found
+
+    def rename_vouched(self, old: str, new: str | None) -> int:
+        """Change or remove a name on the faces that have it only through their person. Counts those faces."""
+        rosters = self.view.lookup("rosters", self.view.people_named([old]), ["face_id", "name", "vouched"])
+        ids = [row["face_id"] for row in rosters.to_pylist() if row["vouched"] and row["name"] == old]
+        faces = [face for _, face in self.faces(ids) if face.get("member")]
+        for face in faces:
+            face["member"] = {**face["member"], "name": new, "vouched": bool(new), "pending": bool(new)}
+        return len(faces)
 
     def faces(self, ids: Iterable[str]) -> list[tuple[PhotoRecord, Row]]:
         """The faces with these ids, each with its photo's record."""
@@ -124,6 +133,9 @@ class Draft:
                 unchanged.add(record.row["serial"])
             unchanged.update(staying)
             added[face_table] += new_faces
+            staying, new_members = self._split_unchanged("members", record.members())
+            unchanged.update(staying)
+            added["members"] += new_members
         for table, rows_by_key in self._notes.items():
             notes = [{**row, "key": key} for key, rows in rows_by_key.items() for row in rows]
             staying, new_notes = self._split_unchanged(table, notes)
@@ -147,6 +159,12 @@ class Draft:
                 by_photo[face["photo"]].faces.append(face)
             for record in by_photo.values():
                 self._records[record.row["key"]].append(record)
+        records = [record for key in keys for record in self._records[key]]
+        faces = {(face["face_id"], record.deleted): face for record in records for face in record.faces}
+        stored = np.array([record.row["key"] for record in records], np.int64)
+        for member in self._track("members", self.view.lookup("members", stored)):
+            if owner := faces.get((member["face_id"], member["deleted"])):
+                owner["member"] = member
 
     def _stamp_new_labels(self) -> None:
         """Set `labelled` on each stored face that got a new identity. Retention counts that as seeing the person."""

@@ -17,7 +17,7 @@ from index.tables.segments import Edit, Segment, write_segment
 from index.tables.view import View
 from schemas.arrays import Ints
 from schemas.errors import GalleryError
-from schemas.log import Change, Snapshot, TableFile
+from schemas.log import Change, Grouped, Snapshot, TableFile
 
 Outcome = TypeVar("Outcome")
 
@@ -84,6 +84,22 @@ class Job:
         for segment in compress(segments, landed):
             self._killed.update(segment.killed)
         return landed
+
+    def commit_grouping(self, edit: Edit, covers: int = 0) -> bool:
+        """Commit an edit that decides who is who, unless it conflicts, or another such edit has landed since `view`.
+
+        Two of them could otherwise give one name to two people without sharing a key.
+        """
+        segment, before = write_segment(self.objects, self.id, edit), self.view.snapshot.grouped
+        grouped = Grouped(covers=max(covers, before.covers), edits=before.edits + 1)
+
+        def prepare(head: Snapshot) -> Change | None:
+            if head.grouped != before or not all(self._conflict_free([segment])):
+                return None
+            change = _combined([segment], head.next_serial) or Change()
+            return change.model_copy(update={"grouped": grouped})
+
+        return (not segment.files and covers <= before.covers) or self.publish(prepare)
 
     def apply(self, plan: Callable[[View], tuple[Edit, Outcome]]) -> Outcome:
         """Commit the edit that `plan` makes of the newest view, planning again after each conflict."""

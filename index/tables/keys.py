@@ -1,17 +1,20 @@
 """Keys, which order every table, and face ids."""
 
 import hashlib
+import itertools
+import random
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from schemas.arrays import Ints, Mask
+from schemas.arrays import FaceIds, Ints, Mask
 
 KEY_SPACE = 1 << 63  # keys are not negative, so every Parquet reader orders them alike
 
 # The log records only the top 16 bits of a file's keys: enough to skip files, too little to confirm a name.
 BUCKET_SHIFT = 47
+_random = random.SystemRandom()
 
 
 def key_of(text: str) -> int:
@@ -21,6 +24,12 @@ def key_of(text: str) -> int:
 
 def keys_of(texts: Iterable[str]) -> Ints:
     return np.fromiter(map(key_of, texts), np.int64)
+
+
+def key_ranges(parts: int, start: int = 0, stop: int = KEY_SPACE) -> list[range]:
+    """Split a range of keys evenly. Keys are hashes, so the parts hold equal shares of a table's rows."""
+    bounds = [start + (stop - start) * part // parts for part in range(parts + 1)]
+    return list(itertools.starmap(range, itertools.pairwise(bounds)))
 
 
 def content_hash(data: bytes) -> str:
@@ -50,3 +59,23 @@ def among(values: Ints, ordered: Ints) -> Mask:
         return np.zeros(values.shape, bool)
     found: Mask = ordered.take(np.searchsorted(ordered, values), mode="clip") == values
     return found
+
+
+def id_bytes(faces: Sequence[str]) -> FaceIds:
+    """Face ids as 16 bytes each, which sort as the ids do."""
+    return np.frombuffer(bytes.fromhex("".join(faces)), "S16")
+
+
+def photo_keys(faces: Sequence[str]) -> Ints:
+    """The photo's key within each of these stored face ids."""
+    return id_bytes(faces).view(">i8")[::2].astype(np.int64)
+
+
+def person_text(person: int) -> str:
+    """A person's id as users see it."""
+    return f"{person:016x}"
+
+
+def new_id() -> int:
+    """For a group or a person. It is random, so it says nothing of the faces, and is never 0."""
+    return _random.randrange(1, KEY_SPACE)

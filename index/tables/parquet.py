@@ -35,7 +35,7 @@ def write_file(objects: Objects, name: str, table: TableName, rows: pa.Table) ->
         sink,
         row_group_size=_GROUP_ROWS.get(table, _USUAL_GROUP_ROWS),
         # Vectors and hashes do not shrink, and decode fastest when plain.
-        compression=dict.fromkeys(("photo", "identity", "label", "version", "error", "serial"), "zstd"),
+        compression=dict.fromkeys(("photo", "identity", "label", "name", "version", "error", "serial"), "zstd"),
         use_dictionary=["status", "rejected", "failure", "enrolled", "kind", "levels.list.element"],
         write_statistics=["key"],
         write_page_checksum=True,

@@ -37,15 +37,37 @@ class PhotoRecord:
 
     def set_by_hand(self, face: Row) -> bool:
         """Whether the face's identity differs from what --labels gave it. Such an identity outlasts every ingest."""
-        from_labels = self.label if face.get("main") else None
+        from_labels = face.get("label") or (self.label if face.get("main") else None)
         return face.get("identity") != from_labels
 
     def relabel(self, label: str) -> None:
         """Set the photo's label, and its main face's identity unless that was set by hand."""
         for face in self.faces:
             if face.get("main") and not self.set_by_hand(face):
-                face["identity"] = label or None
+                face["identity"] = face.get("label") or label or None
         self.row["label"] = label
+
+    def relabel_face(self, face: Row, label: str | None) -> None:
+        """Set one face's own label, and its identity unless that was set by hand."""
+        by_hand = self.set_by_hand(face)
+        face["label"] = label
+        if not by_hand:
+            face["identity"] = label or (self.label if face.get("main") else None)
+
+    def members(self) -> list[Row]:
+        """The faces' rows of the `members` table, brought in line with the faces."""
+        rows = []
+        for face in self.faces:
+            if stored := face.get("member"):
+                member = {**stored, "key": self.row["key"], "face_id": face["face_id"], "deleted": self.deleted}
+                if face["identity"] or not stored["vouched"]:
+                    member.update(name=face["identity"], vouched=False)
+                is_back = stored["deleted"] and bool(stored["name"])  # its name may have gone to another person since
+                member["pending"] = not self.deleted and (
+                    stored["pending"] or is_back or member["name"] != stored["name"]
+                )
+                rows.append(member)
+        return rows
 
     def name(self, face: Row, identity: str | None) -> None:
         """Set one face's identity by hand."""

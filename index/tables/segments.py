@@ -63,7 +63,11 @@ def write_segment(objects: Objects, job: str, edit: Edit) -> Segment:
     for table, rows in edit.added.items():
         tables[table] = rows.set_column(1, "serial", pa.array(np.arange(serials, serials + len(rows))))
         serials += len(rows)
-    tombstones = [rows.select(DEAD.names) for rows in edit.removed.values()]
+    removed = dict(edit.removed)
+    for each in (tables, removed):
+        if (members := each.get("members")) is not None:
+            each["rosters"] = members.set_column(0, "key", members["person"])
+    tombstones = [rows.select(DEAD.names) for rows in removed.values()]
     tables["dead"] = pa.concat_tables([DEAD.empty_table(), *tombstones])
     keys = distinct(edit.contents, *(ints(rows, "key") for rows in tables.values()))
     tables["links"] = pa.concat_tables([LINKS.empty_table(), *_links(tables)])
@@ -88,6 +92,8 @@ def tally(tables: Tables) -> Counter[str]:
         counts["faces.accepted"] = int(searched.sum())
         counts["faces.labelled"] = int((searched & ~nulls(faces, "identity")).sum())
         counts["faces.copies"] = len(faces) - faces["copy_of"].null_count
+    if (members := tables.get("members")) is not None:
+        counts["members.pending"] = len(members["pending"].filter(members["pending"]))
     for group, column in columns.items():
         for item in column.drop_null().value_counts().to_pylist():
             counts[f"{group}.{item['values']}"] = item["counts"]
@@ -95,18 +101,20 @@ def tally(tables: Tables) -> Counter[str]:
 
 
 def _links(tables: Tables) -> Iterator[pa.Table]:
-    """The links that lead to these photos from their content hashes, their faces' identities and their labels."""
+    """The links to these photos from their content hashes, identities and labels, and to people from names."""
     for photo_table, face_table in PAIRS:
         photos = tables.get(photo_table, SCHEMAS[photo_table].empty_table())
         faces = tables.get(face_table, SCHEMAS[face_table].empty_table())
         findable = nulls(faces, "rejected") & (face_table == "faces")
         by_identity = _links_from(faces, "identity", np.where(findable, Link.IDENTITY, Link.NAME))
-        by_label = _links_from(photos, "label", Link.NAME)
+        by_label = pa.concat_tables(_links_from(rows, "label", Link.NAME) for rows in (photos, faces))
         # A label needs no link if a face's identity already leads from the same name to the same photo.
         redundant = among(_link_hashes(by_label), distinct(_link_hashes(by_identity)))
         yield _links_from(photos, "content", Link.CONTENT)
         yield by_identity
         yield kept(by_label, ~redundant)
+    if (rosters := tables.get("rosters")) is not None:
+        yield _links_from(rosters, "name", Link.PERSON)
 
 
 def _links_from(rows: pa.Table, column: str, kinds: np.ndarray | Link) -> pa.Table:

@@ -13,12 +13,12 @@ from index.log.commits import Log
 from index.log.leases import HeldLease, lease_key
 from index.objects.interface import Objects
 from index.parallel import in_parts
-from index.tables.keys import among, distinct, keys_of
+from index.tables.keys import among, distinct, keys_of, photo_keys
 from index.tables.parquet import ints, kept, live_rows, nulls, read_file, serials_in
 from schemas.arrays import Ints
 from schemas.errors import ClusterError, MissingObjectError, StorageError
 from schemas.log import Snapshot, TableFile, TableName
-from schemas.tables import FACES, SCHEMAS
+from schemas.tables import FACES, SCHEMAS, Link
 
 _PARALLEL_READS = 16
 _SMALL_FILE = 4 << 20  # bytes
@@ -81,14 +81,26 @@ class View:
             self._dead = serials_in(self.objects, self.snapshot.table("dead"))
         return self._dead
 
-    def scan(self, table: TableName, columns: Sequence[str]) -> Iterator[pa.Table]:
-        """All live rows of a table, a bounded part at a time."""
-        for _, rows in self._read([Stretch(file, range(file.rows), 0) for file in self.snapshot.table(table)], columns):
-            yield kept(rows, live_rows(rows, self.dead))
+    def scan(self, table: TableName, columns: Sequence[str], since: int = 0) -> Iterator[pa.Table]:
+        """The live rows of a table from serial `since` on, a bounded part at a time."""
+        for _, rows in self._read(self.stretches(since, table), columns):
+            yield kept(rows, live_rows(rows, self.dead) & (ints(rows, "serial") >= since))
 
-    def stretches(self, since: int = 0) -> list[Stretch]:
-        """Where the faces from serial `since` on are stored."""
-        files = self.snapshot.table("faces")
+    def between(self, files: Sequence[TableFile], keys: range, columns: Sequence[str]) -> pa.Table:
+        """The live rows of one table's `files` in a range of keys. In the `dead` table, every tombstone is live."""
+        table, first, last = files[0].table, keys.start, keys.stop - 1
+        parts = [_NO_ROWS[table].select(list(dict.fromkeys(["key", "serial", *columns])))]
+        for file in files:
+            for rows in read_file(self.objects, file, columns, (np.array([first]), np.array([last]))):
+                wanted = (ints(rows, "key") >= first) & (ints(rows, "key") <= last)
+                if table != "dead":
+                    wanted &= live_rows(rows, self.dead)
+                parts.append(kept(rows, wanted))
+        return pa.concat_tables(parts)
+
+    def stretches(self, since: int = 0, table: TableName = "faces") -> list[Stretch]:
+        """Where the rows from serial `since` on are stored."""
+        files = self.snapshot.table(table)
         return [Stretch(file, range(file.rows), since) for file in files if file.serials.stop > since]
 
     def searchable(self, stretches: Iterable[Stretch], columns: Sequence[str]) -> Iterator[pa.Table]:
@@ -97,6 +109,15 @@ class View:
             serials = ints(rows, "serial")
             accepted = nulls(rows, "rejected") & nulls(rows, "copy_of")
             yield kept(rows, accepted & (serials >= stretch.since) & ~among(serials, self.dead))
+
+    def faces_from(self, serials: range, columns: Sequence[str]) -> pa.Table:
+        """The live faces with these serials, rejected faces and copies included."""
+        stretches = [each for each in self.stretches(serials.start) if each.file.serials.start < serials.stop]
+        parts = [_NO_ROWS["faces"].select(["key", "serial", *columns])]
+        for _, rows in self._read(stretches, columns):
+            within = (ints(rows, "serial") >= serials.start) & (ints(rows, "serial") < serials.stop)
+            parts.append(kept(rows, within & live_rows(rows, self.dead)))
+        return pa.concat_tables(parts)
 
     def lookup(self, table: TableName, keys: Ints, columns: Sequence[str] | None = None) -> pa.Table:
         """The live rows with these keys, reading only the row groups that can hold them."""
@@ -134,19 +155,33 @@ class View:
     def link_counts(self, texts: Iterable[str]) -> Ints:
         """The number of links from each name, which is an upper bound on the number of its faces."""
         keys = keys_of(texts)
-        linked = np.sort(ints(self._rows("links", keys, []), "key"))
+        linked = np.sort(ints(self._links(keys), "key"))
         return np.searchsorted(linked, keys, "right") - np.searchsorted(linked, keys)
 
     def linked(self, texts: Iterable[str]) -> Ints:
         """The keys of the photos that have, or once had, one of these names or content hashes."""
-        return distinct(ints(self._rows("links", keys_of(texts), ["photo_key"]), "photo_key"))
+        return distinct(ints(self._links(keys_of(texts)), "photo_key"))
+
+    def people_named(self, names: Iterable[str]) -> Ints:
+        """The ids of the people who have, or once had, a member with one of these names."""
+        return distinct(ints(self._links(keys_of(names), to_people=True), "photo_key"))
 
     def of_identities(self, identities: Sequence[str], columns: Sequence[str] = FACES.names) -> pa.Table:
         """The face rows of these identities."""
-        links = self._rows("links", keys_of(identities), ["photo_key"])
+        links = self._links(keys_of(identities))
         rows = self.at("faces", ints(links, "photo_key"), ints(links, "serial"), ["identity", *columns])
         wanted = set(identities)
         return kept(rows, np.array([name in wanted for name in rows["identity"].to_pylist()], bool))
+
+    def identities_of(self, faces: Sequence[str]) -> dict[str, str | None]:
+        """The identity of each of these faces that is live."""
+        rows = self.lookup("faces", photo_keys(faces), ["face_id", "identity"])
+        stored = dict(zip(rows["face_id"].to_pylist(), rows["identity"].to_pylist(), strict=True))
+        return {face: stored[face] for face in faces if face in stored}
+
+    def _links(self, keys: Ints, to_people: bool = False) -> pa.Table:
+        links = self._rows("links", keys, ["kind", "photo_key"])
+        return kept(links, (ints(links, "kind") == Link.PERSON) == to_people)
 
     def _read(self, stretches: Iterable[Stretch], columns: Sequence[str]) -> Iterator[tuple[Stretch, pa.Table]]:
         """Read the stretches in order, dead rows included.

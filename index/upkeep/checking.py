@@ -21,6 +21,7 @@ _COUNTED: dict[TableName, list[str]] = {
     "photos": ["status", "failure"],
     "faces": ["rejected", "copy_of", "identity"],
     "deleted_photos": [],
+    "members": ["pending"],
 }
 
 

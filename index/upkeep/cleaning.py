@@ -12,6 +12,7 @@ from index.matching.calibration import recalibrate
 from index.objects.interface import Objects
 from index.objects.overlay import Overlay
 from index.parallel import MapFunction
+from index.people.grouping import Grouper
 from index.search.sizing import EXACT_BELOW
 from index.tables.compaction import compact
 from index.tables.job import Job
@@ -82,7 +83,11 @@ def _steps(
         if job.head.faces >= EXACT_BELOW:  # or each new face would be compared with the whole tail
             job.refresh()
             build_release(job, run, shard_size=settings.shard_size)
+        if settings.grouping:
+            summary.faces_grouped += Grouper(job, run).group_new()
         examine(job, run, same_picture, summary)
+        if settings.grouping:  # folding has rewritten the faces that stand for copies
+            Grouper(job, run).group_new()
         summary.files_merged += merge_audit(objects)
         _reclaim(job, run, settings, summary)
 

@@ -1,4 +1,4 @@
-"""Looking at the faces that are new since the last cleanup, for doubtful labels and for copies."""
+"""Following up the leads that grouping has left, and the labels that are new since the last cleanup."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -6,58 +6,93 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
+from index.matching.matcher import Matcher
 from index.parallel import MapFunction, in_parts, in_parts_of
+from index.people.grouping import COLUMNS, faces_at_once, next_serials, searchable_among
+from index.people.neighbours import leads_among, neighbours_of, scanning
 from index.search.scatter import upkeep_searcher
 from index.tables.job import Job
 from index.tables.keys import among
 from index.tables.parquet import ints, kept
+from index.tables.segments import Edit
 from index.tables.view import Stretch, View, holding
-from index.upkeep.duplicates import SamePicture, fold, in_series, likely_copies
+from index.upkeep.duplicates import SamePicture, fold, in_series
 from index.upkeep.review import Review
+from index.upkeep.suggestions import likely_merges
 from schemas.log import Change, Examined, Snapshot
 from schemas.summaries import CleanupSummary
+from schemas.tables import LEADS, Lead
 
-_MOST_SERIALS = 8_000_000  # in one run; a photo and each of its faces take one
-_VALUES_AT_ONCE = 1 << 24  # of vectors
+_MOST_FACES = 4_000_000  # in one run
 _IDENTITIES_AT_ONCE = 200_000  # whose faces are counted
 _PAIRS_AT_ONCE, _MOST_PAIRS = 20_000, 500_000
 _MOST_DOUBTED = 10_000
 
 
 def examine(job: Job, run: MapFunction, same_picture: SamePicture, summary: CleanupSummary) -> None:
-    """Fold the copies among the new faces, and review their identities and the identities that were in doubt before."""
+    """Fold copies, suggest merges, and review the new faces' identities and those that were in doubt before."""
     job.refresh()
     view, before = job.view, job.view.snapshot.examined
-    until = min(view.snapshot.next_serial, before.covers + _MOST_SERIALS)
     identities = dict.fromkeys(_doubted_identities(view))
-    if until == before.covers and not identities:
-        return
-    searcher, at_once = upkeep_searcher(view, run), _VALUES_AT_ONCE // view.snapshot.recipe.dimension
-    found = []
-    for faces in _new_faces(view, before.covers, until, at_once):
-        summary.faces_examined += len(faces)
+    until, examined = before.covers, 0
+    while examined < _MOST_FACES and (serials := next_serials(view.snapshot, until, view.snapshot.next_serial)):
+        faces = view.faces_from(serials, ["identity", "rejected", "copy_of"])
+        faces = faces.filter(faces["rejected"].is_null().to_numpy() & faces["copy_of"].is_null().to_numpy())
         identities.update(dict.fromkeys(faces["identity"].drop_null().to_pylist()))
-        found.append(likely_copies(searcher, faces))
+        until, examined = serials.stop, examined + len(faces)
+    summary.faces_examined += examined
+    summary.all_examined = not view.snapshot.rows_since(until)
+    if _store_missing_leads(job, run, max(before.covers, view.snapshot.grouped.covers), until):
+        job.refresh()
+        view = job.view
 
-    review = Review(searcher)
+    leads = pa.concat_tables([LEADS.empty_table(), *view.scan("leads", LEADS.names)])
+    copies, rivals, merges = (kept(leads, ints(leads, "kind") == kind) for kind in (Lead.COPY, Lead.RIVAL, Lead.MERGE))
+    review = Review(view, Matcher.of(view), rivals)
     for names in in_parts(identities, _IDENTITIES_AT_ONCE):
-        for part in in_parts_of(names, view.link_counts(names), at_once):
+        for part in in_parts_of(names, view.link_counts(names), faces_at_once(view.snapshot) // 2):
             review.look_at(part)
     summary.misfit_faces = sorted(review.misfits, key=lambda misfit: (misfit.suggested is None, misfit.score))
     summary.same_person = sorted(review.pairs.values(), key=lambda pair: -pair.score)
-    summary.all_examined = until == view.snapshot.next_serial
-    for pairs in _in_commits(in_series(found)):
+    summary.likely_merges, open_merges = likely_merges(view, merges)
+    for pairs in _in_commits(in_series(copies)):
         summary.duplicates_folded += job.apply(partial(fold, pairs, same_picture))
 
-    examined = Examined(covers=until, doubted=tuple(sorted(set(review.doubted[:_MOST_DOUBTED]))))
+    after = Examined(covers=until, doubted=tuple(sorted(set(review.doubted[:_MOST_DOUBTED]))))
 
     def advance(head: Snapshot) -> Change | None:
         if head.examined != before:
             return None  # another cleanup got there first and stored its own findings, so no face is skipped
-        return Change(examined=examined)
+        return Change(examined=after)
 
-    if examined != before:
+    if after != before:
         job.publish(advance)
+    # A lead that gave a finding stays, so that the finding is repeated until a user has settled it.
+    spent = [copies, kept(merges, ~open_merges)]
+    if until >= view.snapshot.grouped.covers or summary.all_examined:
+        spent.append(kept(rivals, ~review.used_leads))
+    if sum(map(len, spent)):
+        job.apply(partial(_without, pa.concat_tables(spent)))
+
+
+def _store_missing_leads(job: Job, run: MapFunction, since: int, until: int) -> bool:
+    """Find the neighbours of the faces that grouping has not seen, as when it is off. False if there are none."""
+    view, found = job.view, [LEADS.empty_table()]
+    if not next_serials(view.snapshot, since, until):
+        return False
+    searcher, close = upkeep_searcher(view, run), scanning(view.snapshot, view.snapshot.rows_since(since))
+    while serials := next_serials(view.snapshot, since, until):
+        faces, vectors = searchable_among(view.faces_from(serials, COLUMNS), view.snapshot)
+        if len(faces):
+            found.append(leads_among(view.snapshot, faces, neighbours_of(searcher, faces, vectors, close)))
+        since = serials.stop
+    job.apply(lambda _: (Edit({"leads": pa.concat_tables(found)}), None))
+    return True
+
+
+def _without(leads: pa.Table, view: View) -> tuple[Edit, None]:
+    """Remove those of the leads that no other cleanup has removed."""
+    return Edit(removed={"leads": view.at("leads", ints(leads, "key"), ints(leads, "serial"), [])}), None
 
 
 def _in_commits(pairs: pa.Table) -> Iterator[pa.Table]:
@@ -71,19 +106,6 @@ def _in_commits(pairs: pa.Table) -> Iterator[pa.Table]:
         stop = min(int(np.searchsorted(series, last, "right")), start + _MOST_PAIRS)
         yield pairs[start:stop]
         start = stop
-
-
-def _new_faces(view: View, since: int, until: int, at_once: int) -> Iterator[pa.Table]:
-    """The searchable faces with serials from `since` up to `until`, in tables of about `at_once` rows."""
-    stretches = [stretch for stretch in view.stretches(since) if stretch.file.serials.start < until]
-    held: list[pa.Table] = []
-    for rows in view.searchable(stretches, ["face_id", "identity", "embedding"]):
-        held.append(kept(rows, ints(rows, "serial") < until))
-        if sum(map(len, held)) >= at_once:
-            yield pa.concat_tables(held)
-            held = []
-    if sum(map(len, held)):
-        yield pa.concat_tables(held)
 
 
 def _doubted_identities(view: View) -> Iterator[str]:

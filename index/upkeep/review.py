@@ -1,59 +1,61 @@
 """Label review: faces that do not fit their identity, and identities that look like one person."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
 
-from index.matching.matcher import raised
-from index.search.filters import Filter
-from index.search.searcher import Searcher
+from index.matching.matcher import Matcher
 from index.tables.parquet import ints, kept, nulls, vectors_of
+from index.tables.view import View
 from schemas.arrays import Floats, Ints
 from schemas.summaries import Misfit, SamePerson
 
 _COMPARED = 100  # faces of an identity that are compared; the rest are taken to be like them
-_NEIGHBOURS = 8
-_LISTS = 128  # few suffice: a pair of identities can be found from either side, and through any of its faces
 # False match rates: the share of strangers who would pass each test.
 _FITS_RATE = 0.01  # a face belongs with the other faces of its identity
-_FOUND_RATE = 0.001  # a face matches anyone in the gallery
 _SAME_RATE = 0.0001  # two given identities are the same person
 
 
-@dataclass
 class Review:
     """Reviews identities in batches, and gathers the misfit faces and the pairs that look like one person."""
 
-    searcher: Searcher
-    misfits: list[Misfit] = field(default_factory=list)
-    pairs: dict[tuple[str, str], SamePerson] = field(default_factory=dict)
-    doubted: list[int] = field(default_factory=list)  # serials that lead back to each finding
+    def __init__(self, view: View, matcher: Matcher, leads: pa.Table) -> None:
+        """`leads` has the pairs of faces that matched under two identities."""
+        self._view, self._matcher = view, matcher
+        self.misfits: list[Misfit] = []
+        self.pairs: dict[tuple[str, str], SamePerson] = {}
+        self.doubted: list[int] = []  # serials that lead back to each finding
+        self.used_leads = np.zeros(len(leads), bool)
+        # By face id and by identity: the other identities that it matches, best first, each with its best lead.
+        self._rivals_of_face: dict[str, dict[str, int]] = defaultdict(dict)
+        self._rivals_of_identity: dict[str, dict[str, int]] = defaultdict(dict)
+        a, b = leads["a"].to_pylist(), leads["b"].to_pylist()
+        identities = view.identities_of(a + b)
+        for lead in np.argsort(-leads["score"].to_numpy(), kind="stable").tolist():
+            for face, other in ((a[lead], b[lead]), (b[lead], a[lead])):
+                own, rival = identities.get(face), identities.get(other)
+                if own and rival and own != rival:
+                    self._rivals_of_face[face].setdefault(rival, lead)
+                    self._rivals_of_identity[own].setdefault(rival, lead)
 
     def look_at(self, identities: Sequence[str]) -> None:
         """Review these identities, and add to the findings."""
         rows, vectors, groups = self._faces_of(identities)
-        if not len(rows):
-            return
         fit = np.ones(len(rows), np.float32)
         for members in groups.values():
             if len(members) > 1:
                 fit[members] = fit_scores(vectors[members])
-        unfit = np.flatnonzero(fit < self._threshold(_FITS_RATE, 1))
-        typical = np.array([members[fit[members].argmax()] for members in groups.values()])
-        asked = np.concatenate([unfit, typical])
-        faces = rows.select(["serial", "face_id", "photo", "identity"]).take(asked).to_pylist()
-        rivals = list(self._rivals(vectors[asked], [face["identity"] for face in faces], groups))
-
-        # The unfit faces come first in `faces` and `rivals`, followed by the most typical face of each identity.
-        for face, row, others in zip(faces, unfit, rivals, strict=False):
+        unfit = np.flatnonzero(fit < self._matcher.threshold(_FITS_RATE, 1).threshold)
+        faces = rows.select(["serial", "face_id", "photo", "identity"]).take(unfit).to_pylist()
+        for face, score in zip(faces, fit[unfit].tolist(), strict=True):
+            rivals = self._rivals_of_face.get(face["face_id"], {})
+            self.used_leads[list(rivals.values())] = True
             self.doubted.append(face.pop("serial"))
-            best_rival = next(iter(others), None)
-            self.misfits.append(Misfit(**face, score=round(float(fit[row]), 3), suggested=best_rival))
-        suspects: set[tuple[str, str]] = set()
-        for name, others in zip(groups, rivals[len(unfit) :], strict=True):
-            suspects.update((name, other) for other in others)
+            self.misfits.append(Misfit(**face, score=round(score, 3), suggested=next(iter(rivals), None)))
+
+        suspects = [(name, other) for name in groups for other in self._rivals_of_identity.get(name, ())]
         _, rival_vectors, rival_groups = self._faces_of(list({other for _, other in suspects}))
         for name, other in sorted(suspects):
             if other not in rival_groups:
@@ -61,58 +63,26 @@ class Review:
             ours = vectors[groups[name][:_COMPARED]]
             theirs = rival_vectors[rival_groups[other][:_COMPARED]]
             scores = ours @ theirs.T
-            if np.median(scores - self.searcher.matcher.needed(ours, theirs, _SAME_RATE, 1)) >= 0:
+            if np.median(scores - self._matcher.needed(ours, theirs, _SAME_RATE, 1)) >= 0:
                 pair = min(name, other), max(name, other)
                 self.pairs[pair] = SamePerson(identities=pair, score=round(float(np.median(scores)), 3))
                 self.doubted.append(int(ints(rows, "serial")[groups[name][0]]))
+                self.used_leads[self._rivals_of_identity[name][other]] = True
 
     def _faces_of(self, identities: Sequence[str]) -> tuple[pa.Table, Floats, dict[str, Ints]]:
         """The identities' searchable faces, their vectors, and the row numbers of each identity.
 
         Unreadable faces are left out, since they are evidence neither for a label nor against it.
         """
-        rows = self.searcher.view.of_identities(identities, ["face_id", "photo", "rejected", "copy_of", "embedding"])
+        rows = self._view.of_identities(identities, ["face_id", "photo", "rejected", "copy_of", "embedding"])
         rows = kept(rows, nulls(rows, "rejected") & nulls(rows, "copy_of"))
-        vectors = vectors_of(rows, self.searcher.snapshot.recipe.dimension)
-        readable = np.isfinite(self.searcher.matcher.readability.penalties(vectors))
+        vectors = vectors_of(rows, self._view.snapshot.recipe.dimension)
+        readable = np.isfinite(self._matcher.readability.penalties(vectors))
         rows, vectors = kept(rows, readable), vectors[readable]
         groups: dict[str, list[int]] = {}
         for row, name in enumerate(rows["identity"].to_pylist()):
             groups.setdefault(name, []).append(row)
         return rows, vectors, {name: np.array(members) for name, members in groups.items()}
-
-    def _rivals(self, queries: Floats, own: list[str], groups: dict[str, Ints]) -> Iterator[dict[str, None]]:
-        """For each query, the other identities that it matches, best first."""
-        matching = Filter(least_score=self._threshold(_FOUND_RATE, self.searcher.snapshot.faces), most_lists=_LISTS)
-        lengths = np.array([_neighbours_to_fetch(len(groups[name])) for name in own])
-        rivals: list[dict[str, None]] = [{} for _ in own]
-        own_penalties = self.searcher.matcher.readability.penalties(queries)
-        for k in np.unique(lengths).tolist():
-            asked = np.flatnonzero(lengths == k)
-            found = self.searcher.nearest(queries[asked], k, matching)
-            stored_penalties = np.append(found.penalties, np.float32(0))[found.ranking.rows]  # row -1 takes the 0
-            penalties = own_penalties[asked, None] + stored_penalties
-            close = found.ranking.scores >= raised(matching.least_score, penalties)
-            names = found.faces["identity"].take(found.ranking.rows[close]).to_pylist()
-            for query, name in zip(asked[np.nonzero(close)[0]], names, strict=True):
-                if name not in (None, own[query]):
-                    rivals[query][name] = None
-        return iter(rivals)
-
-    def _threshold(self, rate: float, faces: int) -> float:
-        return self.searcher.matcher.threshold(rate, faces).threshold
-
-
-def _neighbours_to_fetch(own_faces: int) -> int:
-    """How many neighbours reach past an identity's own faces, which rank first.
-
-    The count grows by doubling, so that identities of a similar size share one search.
-    """
-    least = own_faces + 4
-    count = _NEIGHBOURS
-    while count < least:
-        count *= 2
-    return count
 
 
 def fit_scores(vectors: Floats) -> Floats:

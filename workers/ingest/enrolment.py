@@ -1,15 +1,20 @@
 """Gathering the table rows for one batch of photos."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
+from functools import cached_property
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from index.gallery import markers
 from index.gallery.deletion import set_aside
 from index.gallery.inheritance import inherit, inherit_all
 from index.matching.matcher import Matcher
+from index.sources.labels import identity_name
 from index.sources.pending import DOCUMENTS, PendingPhoto
+from index.sources.rules import renamer
 from index.sources.source import Source, has_moved
 from index.tables.draft import Draft
 from index.tables.keys import face_id, key_of, keys_of
@@ -19,6 +24,7 @@ from index.tables.view import View
 from schemas.errors import PhotoError
 from schemas.options import PASSING_FAILURES, PhotoStatus
 from schemas.tables import PHOTOS, READER, WITHHELD
+from workers.vision.metadata import Region, names_at
 from workers.vision.pipeline import Faces
 
 _SEEN = ("main", "page", "box", "landmarks", "detection_score", "quality", "rejected", "embedding")
@@ -46,6 +52,14 @@ class Sighting(NamedTuple):
         return cls([dict(zip(_SEEN, values, strict=True)) for values in zip(*columns, strict=True)], list(faces.levels))
 
 
+class Description(NamedTuple):
+    """What a photo and its sidecar say of the photo."""
+
+    taken: datetime | None
+    regions: list[Region] | None = None
+    readable: bool = True  # false if the regions were asked for and are damaged
+
+
 class PhotoRows:
     """Takes one outcome for each photo, and makes the edit that replaces what the gallery had for it."""
 
@@ -66,7 +80,10 @@ class PhotoRows:
         old = self._draft.record(photo.photo)
         if not old or not self._is_current(old):
             return False
-        return bool(old.row["content"] == content if content else old.row["version"] == photo.version)
+        if content:
+            return bool(old.row["content"] == content)
+        described = old.row["dated"] and photo.regions in (None, old.row["regions"])
+        return bool(described and old.row["version"] == photo.version)
 
     def look_up(self, contents: Iterable[str]) -> None:
         unseen = set(contents) - set(self._twins)
@@ -84,15 +101,17 @@ class PhotoRows:
                 return Sighting([{name: face[name] for name in _SEEN} for face in twin.faces], twin.row["levels"])
         return None
 
-    def keep(self, photo: PendingPhoto) -> None:
+    def keep(self, photo: PendingPhoto, description: Description | None = None) -> None:
         record = self._draft.record(photo.photo)
         assert record
         record.row["version"] = photo.version
+        if description:
+            self.tally["relabelled"] += self._describe(record, photo, description)
         if photo.label and record.row["label"] not in (photo.label, WITHHELD):
             self.tally["relabelled"] += 1
             record.relabel(photo.label)
 
-    def add(self, photo: PendingPhoto, content: str, seen: Sighting) -> None:
+    def add(self, photo: PendingPhoto, content: str, seen: Sighting, description: Description) -> None:
         draft = self._draft
         status = PhotoStatus.OK if seen.faces else PhotoStatus.NO_FACE
         record = _record(photo, status=status, content=content, levels=seen.levels)
@@ -107,6 +126,7 @@ class PhotoRows:
         predecessors = [draft.record(photo.photo), gone, *self._twins[content]]
         inherit_all(record, [each for each in predecessors if each], self._matcher)
         self._take_over_if_moved(record)
+        self._describe(record, photo, description)
         markers.carry_over(draft, record)
         if gone and gone.row["content"] == content:
             draft.drop(gone)
@@ -135,6 +155,30 @@ class PhotoRows:
 
     def edit(self) -> Edit:
         return self._draft.edit()
+
+    def _describe(self, record: PhotoRecord, photo: PendingPhoto, description: Description) -> bool:
+        """Store the photo's date, and give its faces the names of its regions. Returns whether any name changed."""
+        record.row.update(taken=description.taken, dated=True)
+        if not description.readable:
+            self.tally[f"bad_regions.{photo.photo}"] = 1
+        elif photo.regions is not None:
+            record.row["regions"] = photo.regions
+        if description.regions is None:
+            return False
+        faces = [face for face in record.faces if face["box"] and not face["page"]]
+        names = names_at(description.regions, np.array([face["box"] for face in faces], np.float32))
+        self.tally["unmatched"] += len(description.regions) - sum(map(bool, names))
+        changed = False
+        for face, name in zip(faces, names, strict=True):
+            label = self._renamed(identity_name(name or "") or None)
+            if face.get("label") not in (label, WITHHELD):
+                record.relabel_face(face, label)
+                changed = True
+        return changed
+
+    @cached_property
+    def _renamed(self) -> Callable[[str | None], str | None]:
+        return renamer(self._draft.view)
 
     def _take_over_if_moved(self, record: PhotoRecord) -> None:
         """Take over from twins in other sources whose files are gone. Within this source, the listing shows moves."""

@@ -79,4 +79,6 @@ def summary_of(tally: Counter[str], pending: Pending, removal: Removal) -> Inges
         failures=failures,
         rejections=rejections,
         files_skipped=dict(pending.skipped),
+        labels_unmatched=tally["unmatched"],
+        regions_unreadable=list(counts_in(tally, "bad_regions")),
     )

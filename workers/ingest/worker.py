@@ -5,11 +5,14 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from index.parallel import in_parts
 from index.sources.pending import PendingPhoto
+from index.sources.photo_files import read_photo
 from index.sources.source import Source
 from index.tables.keys import content_hash
 from index.tables.segments import write_segment
@@ -18,14 +21,22 @@ from schemas.limits import check_size
 from schemas.log import Recipe
 from schemas.options import Device, Failure
 from workers.ingest.batches import BATCH_SECONDS, Assignment, BatchResult
-from workers.ingest.enrolment import PhotoRows, Sighting
+from workers.ingest.enrolment import Description, PhotoRows, Sighting
 from workers.models.gallery_pack import gallery_pack
+from workers.vision.metadata import Metadata
 from workers.vision.pipeline import Faces, Pipeline
 
 _PARALLEL_READS = 32
 _LOOKED_UP_TOGETHER = 128
 
-Fetched = tuple[bytes, str] | PhotoError | None  # bytes and their hash; None if the photo is gone
+
+class _Files(NamedTuple):
+    data: bytes
+    content: str  # the hash of `data`
+    sidecar: bytes | PhotoError | None
+
+
+Fetched = _Files | PhotoError | None  # None if the photo is gone
 
 
 class PhotoWorker:
@@ -66,6 +77,7 @@ class _Batch:
         # Both are keyed by content hash. `_waiting` is in the order in which the contents entered the pipeline.
         self._waiting: dict[str, list[PendingPhoto]] = {}
         self._outcomes: dict[str, Sighting | PhotoError] = {}
+        self._descriptions: dict[str, Description] = {}  # by photo
         for photo in photos:
             if self.rows.still_holds(photo):
                 self.rows.keep(photo)
@@ -81,10 +93,10 @@ class _Batch:
             elif fetched is None:
                 self.rows.tally["vanished"] += 1
             else:
-                data, content = fetched
-                if self._admit(photo, content):
+                self._descriptions[photo.photo] = _described(photo, fetched)
+                if self._admit(photo, fetched.content):
                     self.rows.tally["embedded"] += 1
-                    yield data
+                    yield fetched.data
             if time.monotonic() > self._deadline:
                 return
 
@@ -101,13 +113,13 @@ class _Batch:
         coming = readers.map(partial(_fetch, self._source), list(self.unread))
         first = list(itertools.islice(coming, _PARALLEL_READS))  # work starts after one round of reads
         for part in itertools.chain([first], in_parts(coming, _LOOKED_UP_TOGETHER)):
-            self.rows.look_up(fetched[1] for fetched in part if isinstance(fetched, tuple))
+            self.rows.look_up(fetched.content for fetched in part if isinstance(fetched, _Files))
             yield from part
 
     def _admit(self, photo: PendingPhoto, content: str) -> bool:
         """Record the photo if its content is known, or else queue it. True if the content must enter the pipeline."""
         if self.rows.still_holds(photo, content):
-            self.rows.keep(photo)
+            self.rows.keep(photo, self._descriptions[photo.photo])
             return False
         if outcome := self._outcomes.get(content) or self.rows.seen_before(content):
             self._record(photo, content, outcome)
@@ -120,7 +132,7 @@ class _Batch:
         if isinstance(outcome, PhotoError):
             self.rows.fail(photo, outcome)
         else:
-            self.rows.add(photo, content, outcome)
+            self.rows.add(photo, content, outcome, self._descriptions[photo.photo])
 
 
 def _fetch(source: Source, photo: PendingPhoto) -> Fetched:
@@ -139,7 +151,17 @@ def _fetch(source: Source, photo: PendingPhoto) -> Fetched:
         return None
     except StorageError as error:
         return PhotoError(Failure.ARCHIVED if isinstance(error, ArchivedError) else Failure.UNREADABLE, str(error))
-    return data, content_hash(data)
+    return _Files(data, content_hash(data), read_photo(photo.sidecar) if photo.sidecar else None)
+
+
+def _described(photo: PendingPhoto, files: _Files) -> Description:
+    metadata = Metadata(files.data)
+    if photo.regions is None:
+        return Description(metadata.taken)
+    if not isinstance(files.sidecar, PhotoError):
+        with suppress(ValueError):
+            return Description(metadata.taken, metadata.regions(files.sidecar))
+    return Description(metadata.taken, readable=False)
 
 
 def _written(

@@ -159,6 +159,7 @@ class LiveGallery:
             searcher = stack.enter_context(open_searcher(View(self.objects, snapshot), self._settings, verified=True))
             local = () if searcher.on_actors else searcher.release.blobs
             inodes = {blob.name: local_blob(self.objects, blob).stat().st_ino for blob in local}
+            searcher.directory.load()
             searcher.search(np.eye(1, snapshot.recipe.dimension, dtype=np.float32), 1, self._settings.fpir)
             serving = Serving(searcher, self._reader_for(snapshot))
             with self._turn:

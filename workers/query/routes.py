@@ -46,7 +46,7 @@ class _Asking(BaseModel):
     prefix: Annotated[
         list[str], Query(max_length=MAX_PREFIXES, description="Search only photos whose path starts with one of these.")
     ] = []
-    per_identity: Annotated[bool, Query(description="One hit for each identity.")] = False
+    per_identity: Annotated[bool, Query(description="One hit for each person.")] = False
 
     def of(self, worker: Worker) -> Asked:
         only = filter_of(self.identity, self.prefix)
@@ -69,7 +69,7 @@ async def search(request: Request, asking: Asking) -> Response:
 
 @router.post("/identify", response_model=SearchResults, openapi_extra=bodies.PHOTO_BODY)
 async def identify(request: Request, asking: Asking) -> Response:
-    """As `search`, with one hit for each identity."""
+    """As `search`, with one hit for each person."""
     return await search(request, asking.model_copy(update={"per_identity": True}))
 
 
@@ -118,8 +118,9 @@ async def similar(request: Request, id: str, asking: Asking) -> Response:
     if stored["embedding"] is None:
         raise InputError(f"This face was rejected as {stored['rejected']}, so it has no vector.")
     (found,) = await worker.search(serving, asked._replace(k=asked.k + 1), np.array([stored["embedding"]]))
-    hits = [hit for hit in found.hits if hit.face_id not in (id, stored["copy_of"])][: asked.k]
-    own = {"hits": hits, "box": stored["box"], "quality": stored["quality"]}
+    hits = [hit for hit in found.hits if hit.face_id not in (id, stored["copy_of"])]
+    more = found.more_matches or any(hit.match for hit in hits[asked.k :])
+    own = {"hits": hits[: asked.k], "more_matches": more, "box": stored["box"], "quality": stored["quality"]}
     return await _answer(request, [QueryResult(query=id, faces=[found.model_copy(update=own)])])
 
 

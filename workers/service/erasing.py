@@ -1,40 +1,96 @@
-"""Erasing: what a user's request means, its audit row and its receipt."""
+"""Erasing: what a user's request covers, its preview, its audit row, and a receipt that says what may remain."""
 
 import logging
 import math
+import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from functools import partial
-
-import numpy as np
 
 from index.gallery import erasure
 from index.gallery.audit import audit_command
 from index.gallery.erasure import Erased, Target
 from index.objects.interface import Objects
 from index.objects.opening import open_gallery
+from index.people.likeness import as_hits, deleted_matches, grouped_with, probes_among, same_person_as
+from index.people.listing import find_person, no_identity, person_or_none
+from index.people.roll import Roll
 from index.search.filters import Filter
 from index.search.searcher import Searcher
 from index.sources.labels import identity_name
 from index.tables.job import Job
-from index.tables.parquet import kept, nulls, vectors_of
 from index.tables.view import View
-from schemas.arrays import Floats
-from schemas.errors import FacedexError, NotFoundError
-from schemas.results import Hit, Receipt
+from schemas.errors import FacedexError, NotFoundError, UnconfirmedError
+from schemas.results import Appearance, Hit, Receipt
 from schemas.settings import Settings
-from workers.service.searching import Audit, names_of, stored_spellings
+from workers.service.searching import Audit, main_vectors, names_of, stored_spellings
 from workers.service.session import Session
 
-_MOST_PROBES = 32  # of the erased faces, that are searched to find the person's other appearances
+_DOUBTFUL_PROBES = 4  # what may remain is listed with at most this many times the usual share of false alarms
+_MOST_IN_A_COMMAND = 50  # face ids
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Request:
+    """An erasure as a user asks for it. Exactly one of the first five fields is set."""
+
+    identity: str | None = None
+    photo: str | None = None
+    faces: Sequence[str] = ()
+    person: str | None = None
+    like: Sequence[str | bytes] = ()
+    confirmed: bool = False
+    dry_run: bool = False
+
+    @property
+    def is_preview(self) -> bool:
+        """A guess is never acted on without a confirmation."""
+        return self.dry_run or (bool(self.person or self.like) and not self.confirmed)
 
 
 def target_of(identity: str | None, photo: str | None, faces: Sequence[str], confirmed: bool) -> Target:
     """From a name, a path or face ids as a user gives them."""
     name = identity_name(identity or "")
     return Target([name] if name else [], stored_spellings(photo or ""), faces, confirmed)
+
+
+def erase_here(session: Session, settings: Settings, request: Request) -> Receipt:
+    """Preview or erase from this process, under the user's own name."""
+    objects = open_gallery(settings)
+
+    @contextmanager
+    def newest() -> Iterator[Searcher]:
+        with session.searcher(View.latest(objects), settings) as searcher:
+            yield searcher
+
+    view, likely = View.latest(objects), list[Hit]()
+    target = target_of(request.identity, request.photo, request.faces, request.confirmed)
+    person = person_or_none(view, target.identities[0]) if target.identities else None
+    if request.like:
+        with newest() as searcher:
+            target, likely = _like(session, settings, searcher, request.like)
+    elif request.person or (person and request.confirmed):
+        with newest() as searcher:
+            target, likely = _whole_person(
+                searcher, identity_name(request.person or target.identities[0]), settings.fpir
+            )
+
+    if request.is_preview or (request.like and not target.faces):
+        receipt = _preview(view, target, request, likely)
+    else:
+        try:
+            receipt = erase(objects, target, settings.fpir, partial(audit_command, objects, "erase"), newest)
+        except UnconfirmedError as error:
+            if not person:
+                raise
+            raise UnconfirmedError(f"{error} --yes also erases all that is grouped with them: see --dry-run.") from None
+        receipt.faces_not_found = sorted(set(request.faces) - set(receipt.face_ids))
+    if receipt.next_command:
+        receipt.next_command += f" --gallery {shlex.quote(objects.uri)}"
+    return receipt
 
 
 def erase(
@@ -46,82 +102,104 @@ def erase(
 ) -> Receipt:
     """`searcher_after` opens a snapshot that has the erasure, in which the person's other faces are looked for."""
     with Job(objects) as job:
+        people = [person for name in target.identities if (person := person_or_none(job.view, name))]
         erased = erasure.erase(job, target)
-    if not erased.records:
-        raise NotFoundError(f"The gallery has no {_described(target)}, so nothing was erased.")
-    ids = sorted(face["face_id"] for face in erased.faces)
-    audit(ids)
-    likely: list[Hit] = []
+        _require_found(job.view, target, erased)
+    receipt = _receipt(erased)
+    audit(receipt.face_ids)
     try:
         with searcher_after() as searcher:
             if searcher.snapshot.fingerprint == job.head.fingerprint:  # a new model may still be loading
-                likely = _other_appearances(erased, searcher, fpir)
+                _add_remains(receipt, erased, [int(each.person_id, 16) for each in people], searcher, fpir)
     except FacedexError as error:
         logger.warning("The erasure is done, but other appearances were not looked for. %s", error)
+    return receipt
+
+
+def _whole_person(searcher: Searcher, who: str, fpir: float) -> tuple[Target, list[Hit]]:
+    """A person's name, every face of their groups, and the other faces that match those."""
+    person = find_person(searcher.view, who)
+    faces, hits = same_person_as(searcher, int(person.person_id, 16), fpir)
+    return Target([person.name] if person.name else [], faces=faces, confirmed=True), hits
+
+
+def _like(
+    session: Session, settings: Settings, searcher: Searcher, photos: Sequence[str | bytes]
+) -> tuple[Target, list[Hit]]:
+    """Every face that matches a photo's main face, and the groups that the face would join."""
+    probes = main_vectors(session, settings, searcher.snapshot, photos)
+    for name, penalty in zip(names_of(photos), searcher.matcher.readability.penalties(probes).tolist(), strict=True):
+        if math.isinf(penalty):
+            logger.warning("The face in %s is too poor to match anything but its own copies. Use a better one.", name)
+    hits: dict[str, Hit] = {}
+    faces: dict[str, None] = {}
+    names: set[str] = set()
+    for probe in probes:
+        matches = searcher.matches(probe[None], settings.fpir, Filter(exhaustive=True))
+        members, whole = grouped_with(searcher, probe, [hit.face_id for hit in matches])
+        hits |= {hit.face_id: hit for hit in deleted_matches(searcher, probe, settings.fpir)}
+        faces |= dict.fromkeys([hit.face_id for hit in matches] + [member.face_id for member in members])
+        names |= whole
+    likely = sorted(
+        [*as_hits(searcher, list(faces), probes, settings.fpir), *hits.values()], key=lambda hit: -hit.score
+    )
+    return Target(sorted(names), faces=list({**faces, **hits}), confirmed=True), likely
+
+
+def _preview(view: View, target: Target, request: Request, likely: list[Hit]) -> Receipt:
+    erased = erasure.rehearse(view, target)
+    if not request.like:
+        _require_found(view, target, erased)
+    faces = sorted((Appearance(**face) for face in erased.faces), key=lambda face: (face.photo, face.face_id))
+    flags = {"--identity": [request.identity], "--photo": [request.photo], "--person": [request.person]}
+    flags |= {"--face": list(request.faces), "--like": list(names_of(request.like))}
+    words = [word for flag, values in flags.items() for value in values if value for word in (flag, value)]
+    confirms = request.confirmed or request.person or request.like
+    command = shlex.join(["facedex", "erase", *words, *(["--yes"] if confirms else [])])
+    shown = {"would_erase": faces, "likely_appearances": likely, "next_command": command if faces else None}
+    receipt = _receipt(erased).model_copy(update={"preview": True, "faces_erased": 0, "face_ids": [], **shown})
+    receipt.faces_not_found = sorted(set(request.faces) - {face.face_id for face in faces})
+    return receipt
+
+
+def _receipt(erased: Erased) -> Receipt:
     return Receipt(
-        faces_erased=len(ids),
-        face_ids=ids,
-        faces_not_found=sorted(set(target.faces) - set(ids)),
+        faces_erased=len(erased.faces),
+        face_ids=sorted(face["face_id"] for face in erased.faces),
         identities=sorted({face["identity"] for face in erased.faces} - {None}),
         source_photos=sorted({record.photo for record in erased.records if not record.deleted}),
         photos_still_listed=sorted(erased.still_listed),
-        likely_appearances=likely,
+        likely_appearances=[],
     )
 
 
-def erase_here(session: Session, settings: Settings, target: Target) -> Receipt:
-    """From this process, under the user's own name."""
-    objects = open_gallery(settings)
-
-    @contextmanager
-    def searcher_after() -> Iterator[Searcher]:
-        with session.searcher(View.latest(objects), settings) as searcher:
-            yield searcher
-
-    return erase(objects, target, settings.fpir, partial(audit_command, objects, "erase"), searcher_after)
-
-
-def erase_like(session: Session, settings: Settings, photo: str | bytes, confirmed: bool) -> Receipt:
-    """Erase every face that matches the photo's main face. Unless `confirmed`, the receipt only lists them."""
-    from workers.service.probes import main_vector
-
-    view, (name,) = View.latest(open_gallery(settings)), names_of([photo])
-    vector = main_vector(name, *session.reader(view.snapshot.recipe, settings).read([photo]))
-    with session.searcher(view, settings) as searcher:
-        if math.isinf(searcher.matcher.readability.penalties(vector[None])[0]):
-            logger.warning("The face in %s is too poor to match anything but its own copies. Use a better one.", name)
-        hits = _lookalikes(searcher, vector, settings.fpir)
-    if confirmed and hits:
-        return erase_here(session, settings, Target(faces=[hit.face_id for hit in hits], confirmed=True))
-    return Receipt(
-        faces_erased=0, face_ids=[], identities=[], source_photos=[], photos_still_listed=[], likely_appearances=hits
-    )
-
-
-def _described(target: Target) -> str:
+def _require_found(view: View, target: Target, erased: Erased) -> None:
+    if erased.records or erased.unnamed:
+        return
     if target.identities:
-        return f"identity {target.identities[0]!r}"
-    return f"photo {target.photos[0]}" if target.photos else "such face"
+        raise no_identity(view, target.identities[0], ", so nothing was erased")
+    described = f"photo {target.photos[0]}" if target.photos else "such face"
+    raise NotFoundError(f"The gallery has no {described}, so nothing was erased.")
 
 
-def _other_appearances(erased: Erased, searcher: Searcher, fpir: float) -> list[Hit]:
-    vectors = erased.vectors(searcher.snapshot.recipe.dimension)
-    if not len(vectors):
-        return []
-    probes = vectors[:: math.ceil(len(vectors) / _MOST_PROBES)]
-    return searcher.matches(probes, fpir / len(probes))
+def _add_remains(receipt: Receipt, erased: Erased, named: list[int], searcher: Searcher, fpir: float) -> None:
+    """List the faces that were grouped with the erased faces or match them, and the command that erases those.
 
-
-def _lookalikes(searcher: Searcher, vector: Floats, fpir: float) -> list[Hit]:
-    """Every face that matches, those of deleted photos included."""
-    snapshot = searcher.snapshot
-    hits = searcher.matches(vector[None], fpir, Filter(exhaustive=True))
-    shown = ["face_id", "photo", "identity", "box"]
-    for rows in searcher.view.scan("deleted_faces", [*shown, "embedding"]):
-        rows = kept(rows, ~nulls(rows, "embedding"))
-        vectors = vectors_of(rows, snapshot.recipe.dimension)
-        scores = vectors @ vector
-        found = np.flatnonzero(scores >= searcher.matcher.needed(vector[None], vectors, fpir, snapshot.faces)[0])
-        for face, score in zip(rows.select(shown).take(found).to_pylist(), scores[found].tolist(), strict=True):
-            hits.append(Hit(**face, score=round(score, 6), match=True))
-    return hits
+    `named` has the people who had the erased names.
+    """
+    roll = Roll(searcher.view)
+    roll.load(people=[*named, *(face["member"]["person"] for face in erased.faces if face.get("member"))])
+    probes = probes_among(erased.vectors(searcher.snapshot.recipe.dimension))
+    hits = {hit.face_id: hit for hit in as_hits(searcher, list(roll.live), probes, fpir)}
+    grouped = {hit.person_id for hit in hits.values()}
+    for hit in searcher.matches(probes, fpir / max(1, len(probes) / _DOUBTFUL_PROBES)):
+        hits[hit.face_id] = hit
+    receipt.likely_appearances = sorted(hits.values(), key=lambda hit: -hit.score)
+    receipt.may_remain = len(hits)
+    if len(grouped) == 1 and named:
+        receipt.next_command = f"facedex erase --person {grouped.pop()} --yes"
+    elif len(grouped) == 1:  # no name was erased, so the whole person may not be meant: this previews first
+        receipt.next_command = f"facedex erase --person {grouped.pop()}"
+    elif hits and not grouped:
+        faces = (f"--face {hit.face_id}" for hit in receipt.likely_appearances[:_MOST_IN_A_COMMAND])
+        receipt.next_command = f"facedex erase {' '.join(faces)}"

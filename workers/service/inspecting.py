@@ -6,6 +6,7 @@ from pathlib import Path
 from index.gallery.exporting import export_table
 from index.gallery.status import gallery_status
 from index.objects.opening import open_gallery
+from index.sources.labels import identity_name
 from index.sources.vanished import vanished_folders
 from index.tables.view import View
 from schemas.log import TableName
@@ -18,9 +19,9 @@ def status(settings: Settings) -> Status:
     return gallery_status(view, settings.fpir).model_copy(update={"vanished_sources": vanished_folders(view)})
 
 
-def export(settings: Settings, table: TableName, file: Path) -> ExportSummary:
+def export(settings: Settings, table: TableName, file: Path, who: str | None) -> ExportSummary:
     with View.held(open_gallery(settings)) as view:
-        return export_table(view, table, file)
+        return export_table(view, table, file, who and identity_name(who))
 
 
 def check(settings: Settings) -> CheckSummary:

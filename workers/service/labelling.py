@@ -1,9 +1,11 @@
-"""Naming faces, and renaming identities."""
+"""Naming faces and people, renaming identities, and taking faces out of a person."""
 
-from index.gallery.labelling import forget_rule, label_faces, rename_identity
+from index.gallery.labelling import forget_rule, label_faces, name_person, rename_identity, take_out
 from index.objects.opening import open_gallery
+from index.people.listing import described, faces_of_person, person_or_none
 from index.sources.labels import identity_name
 from index.sources.rules import rules_of
+from index.tables.directory import Directory
 from index.tables.job import Job
 from index.tables.view import View
 from schemas.errors import UsageError
@@ -14,14 +16,39 @@ from schemas.summaries import LabelSummary, Rules
 def name_faces(settings: Settings, faces: list[str], name: str) -> LabelSummary:
     """An empty name takes the label away."""
     with Job(open_gallery(settings)) as job:
-        return label_faces(job, faces, identity_name(name) or None)
+        return _with_people(job, label_faces(job, faces, identity_name(name) or None), faces)
+
+
+def name_whole_person(settings: Settings, who: str, name: str, confirmed: bool) -> LabelSummary:
+    """An empty name takes the name away, and the labels that gave it."""
+    with Job(open_gallery(settings)) as job:
+        faces = faces_of_person(job.view, identity_name(who))[:1]
+        return _with_people(job, name_person(job, identity_name(who), identity_name(name) or None, confirmed), faces)
+
+
+def take_out_of_person(settings: Settings, faces: list[str], who: str) -> LabelSummary:
+    """The faces then join whichever other person they fit."""
+    with Job(open_gallery(settings)) as job:
+        taken_out = take_out(job, faces, identity_name(who))
+        if taken_out and settings.grouping:
+            from index.people.grouping import Grouper  # loads FAISS
+
+            Grouper(job, map).regroup(taken_out)
+        return _with_people(job, LabelSummary(identity=None, faces_labelled=0, faces_taken_out=len(taken_out)), faces)
 
 
 def rename(settings: Settings, old: str, new: str, confirmed: bool) -> LabelSummary:
     if not identity_name(new):
         raise UsageError("--as needs a name. To remove a person, use `facedex erase`.")
     with Job(open_gallery(settings)) as job:
-        return rename_identity(job, identity_name(old), identity_name(new), confirmed)
+        summary = rename_identity(job, identity_name(old), identity_name(new), confirmed)
+        person = person_or_none(View(job.objects, job.head), identity_name(new))
+        return summary.model_copy(update={"people": [person] if person else []})
+
+
+def _with_people(job: Job, summary: LabelSummary, faces: list[str]) -> LabelSummary:
+    view = View(job.objects, job.head)
+    return summary.model_copy(update={"people": described(view, Directory(view).people(faces))})
 
 
 def rules(settings: Settings) -> Rules:

@@ -12,12 +12,14 @@ from index.gallery.audit import audit_command, matched
 from index.gallery.vectors import read_npy, rows_of_vectors
 from index.matching.calibration import matcher_for
 from index.objects.opening import open_gallery
+from index.people.listing import require_identities, require_prefix
 from index.search.filters import Filter
 from index.sources.labels import identity_name
 from index.sources.source import spellings
 from index.tables.view import View
 from schemas.arrays import Floats
 from schemas.errors import InputError
+from schemas.log import Snapshot
 from schemas.results import Comparison, FaceResult, QueryResult, SearchResults
 from schemas.settings import Settings
 from workers.models.gallery_pack import snapshot_or_blank
@@ -56,6 +58,7 @@ def search(
 ) -> SearchResults:
     """Search the gallery's newest snapshot from this process, for the photos or else the vectors."""
     view = View.latest(open_gallery(settings))
+    require_identities(view, asked.only.identities)
     with session.searcher(view, settings) as searcher:
         if vectors is not None:
             name, probes = given_vectors(vectors, view.snapshot.recipe.dimension)
@@ -66,6 +69,8 @@ def search(
             found = session.reader(view.snapshot.recipe, settings).read(photos)
             probes = vectors_in(found, view.snapshot.recipe.dimension)
             results = photo_results(names_of(photos), found, searcher.search(probes, *asked))
+    if asked.only.prefixes and not any(face.hits for result in results for face in result.faces):
+        require_prefix(view, asked.only.prefixes)
     return audited(results, partial(audit_command, view.objects, "search"))
 
 
@@ -73,6 +78,14 @@ def audited(results: list[QueryResult], audit: Audit) -> SearchResults:
     """Every search ends here, so that none leaves without its row in the audit log."""
     audit(matched(face for result in results for face in result.faces))
     return SearchResults(results=results)
+
+
+def main_vectors(session: Session, settings: Settings, snapshot: Snapshot, photos: Sequence[str | bytes]) -> Floats:
+    """The vector of each photo's main face."""
+    from workers.service.probes import main_vector
+
+    found = session.reader(snapshot.recipe, settings).read(photos)
+    return np.stack(list(map(main_vector, names_of(photos), found)))
 
 
 def vector_results(name: str, answers: Sequence[FaceResult]) -> list[QueryResult]:

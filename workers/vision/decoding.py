@@ -76,6 +76,11 @@ def open_image(data: bytes, page: int = 0) -> Image.Image:
     return image
 
 
+def open_header(data: bytes) -> Image.Image | None:
+    """The first page, for its metadata alone. None for JPEG XL, whose decoder gives only pixels."""
+    return None if data.startswith(_JPEG_XL) else open_image(data)
+
+
 def later_pages(data: bytes) -> list[int]:
     """The numbers of a TIFF's pages after the first, less its thumbnails and masks."""
     image, pixels = open_image(data), 0

@@ -1,0 +1,1 @@
+"""Grouping faces into people, and listing people and their photos."""

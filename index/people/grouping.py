@@ -1,0 +1,147 @@
+"""Grouping a gallery's new faces, or all of its faces again, a batch and a commit at a time."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from index.build.release import build_release
+from index.parallel import MapFunction
+from index.people.regrouping import Batch
+from index.people.settling import settle_labels
+from index.search.fetching import stored_faces
+from index.search.scatter import upkeep_searcher
+from index.search.searcher import Searcher
+from index.search.sizing import EXACT_BELOW
+from index.tables.compaction import compact
+from index.tables.directory import Directory
+from index.tables.job import Job
+from index.tables.keys import key_ranges
+from index.tables.parquet import kept, nulls, vectors_of
+from index.tables.view import View
+from schemas.arrays import Floats
+from schemas.log import Snapshot
+
+_VALUES_AT_ONCE, _MOST_FACES_AT_ONCE = 1 << 25, 1 << 17
+_MOST_EXACT_PAIRS = 500_000_000  # of a new face and a face of the tail; past this, indexing the tail first is quicker
+COLUMNS = ["face_id", "identity", "copies", "rejected", "copy_of", "embedding"]
+
+
+class Grouper:
+    """Each method returns how many faces it has grouped. A batch that conflicts with another job is done again."""
+
+    def __init__(
+        self, job: Job, run: MapFunction, shared_out: bool = False, advance: Callable[[int], None] = lambda _: None
+    ) -> None:
+        """With `shared_out`, neighbours are searched for through `run` even if the index fits this process."""
+        self._job, self._run, self._shared_out, self._advance = job, run, shared_out, advance
+        self._searcher: Searcher | None = None
+        self._own_version = 0  # up to this commit, only this grouper has changed the gallery since `_searcher` opened
+
+    def group_new(self) -> int:
+        """Group the faces that were stored or relabelled since the last grouping."""
+        settle_labels(self._job)
+        head = self._job.head
+        if new := head.rows_since(head.grouped.covers):
+            self._index_if_quicker(new)
+        grouped = 0
+        while serials := next_serials(self._view().snapshot, self._job.head.grouped.covers, head.next_serial):
+            faces = self._job.view.faces_from(serials, COLUMNS)
+            grouped += self._commit(faces, new, serials.stop) or 0
+        return grouped
+
+    def group_all(self) -> int:
+        """Group every face afresh. What users have said holds, and each id stays with most of the faces that had it."""
+        self.group_new()
+        head = self._job.head
+        self._index_if_quicker(head.faces)
+        done = 0
+        # A face that was unreadable under an earlier model or calibration has no person.
+        while serials := next_serials(self._view().snapshot, done, head.next_serial):
+            faces = self._job.view.faces_from(serials, COLUMNS)
+            has_none = Directory(self._job.view).people(faces["face_id"].to_pylist()) == 0
+            if self._commit(faces.filter(has_none), head.faces) is not None:
+                done = serials.stop
+        grouped = 0
+        for people in key_ranges(1 + (head.faces + head.copies) // faces_at_once(head)):
+            grouped += self._regroup(partial(_faces_of, people), head.faces)
+        return grouped
+
+    def regroup(self, faces: Sequence[str]) -> int:
+        """Look for the people of some faces that have been taken out of theirs."""
+        return self._regroup(lambda _: faces, len(faces))
+
+    def _regroup(self, faces_in: Callable[[View], Sequence[str]], in_all: int) -> int:
+        while True:
+            view = self._view()
+            batch = Batch(view, self._opened(), self._run, in_all)
+            faces, vectors = stored_faces(self._opened(), faces_in(view), self._run)
+            batch.group(faces, vectors, afresh=True)
+            if self._landed(batch, len(faces)):
+                return len(faces)
+
+    def _commit(self, faces: pa.Table, in_all: int, covers: int = 0) -> int | None:
+        """Group these rows of the face table. None if that conflicted."""
+        batch = Batch(self._job.view, self._opened(), self._run, in_all)
+        seeds, vectors = searchable_among(faces, self._job.head)
+        batch.add_unsearchable(faces.filter(~nulls(faces, "rejected")))
+        batch.group(seeds, vectors)
+        return len(seeds) if self._landed(batch, len(seeds), covers) else None
+
+    def _landed(self, batch: Batch, faces: int, covers: int = 0) -> bool:
+        job, before = self._job, self._job.view.snapshot.version
+        if not job.commit_grouping(batch.edit(), covers):
+            return False
+        if job.head.version <= before + 1:
+            self._own_version = job.head.version
+        compact(job)
+        self._advance(faces)
+        return True
+
+    def _view(self) -> View:
+        self._job.refresh()
+        if self._job.head.version != self._own_version:
+            self._searcher = None
+        return self._job.view
+
+    def _opened(self) -> Searcher:
+        if self._searcher is None:
+            self._searcher = upkeep_searcher(self._job.view, self._run, self._shared_out)
+        return self._searcher
+
+    def _index_if_quicker(self, new_faces: int) -> None:
+        head = self._view().snapshot
+        if head.faces >= EXACT_BELOW and new_faces * head.tail > _MOST_EXACT_PAIRS:
+            build_release(self._job, self._run)
+
+
+def faces_at_once(snapshot: Snapshot) -> int:
+    return min(_MOST_FACES_AT_ONCE, _VALUES_AT_ONCE // snapshot.recipe.dimension)
+
+
+def next_serials(snapshot: Snapshot, since: int, until: int) -> range:
+    """The next range of serials that holds a batch of faces. It is empty when no face is left before `until`."""
+    files = [file for file in snapshot.table("faces") if file.serials.stop > since and file.serials.start < until]
+    if not files or since >= until:
+        return range(0)
+    start = max(since, min(file.serials.start for file in files))
+    # Other rows take serials too, so a file is taken to hold its faces evenly over its range.
+    firsts, stops, rows = np.array([(file.serials.start, file.serials.stop, file.rows) for file in files]).T
+    ends = np.unique(np.append(np.linspace(start + 1, until, 64).astype(np.int64), stops[stops < until]))
+    for stop in ends.tolist():
+        shares = (np.clip(stop, firsts, stops) - np.clip(start, firsts, stops)) / (stops - firsts)
+        if shares @ rows >= faces_at_once(snapshot):
+            return range(start, stop)
+    return range(start, until)
+
+
+def searchable_among(faces: pa.Table, snapshot: Snapshot) -> tuple[pa.Table, Floats]:
+    """The rows that are neither rejected nor copies, and their vectors."""
+    faces = kept(faces, nulls(faces, "rejected") & nulls(faces, "copy_of"))
+    return faces.drop_columns("embedding"), vectors_of(faces, snapshot.recipe.dimension)
+
+
+def _faces_of(people: range, view: View) -> list[str]:
+    files = view.snapshot.table("rosters")
+    return list(view.between(files, people, ["face_id"])["face_id"].to_pylist()) if files else []

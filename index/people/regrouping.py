@@ -1,0 +1,187 @@
+"""Grouping one batch of faces with each other and with the people around them."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from index.parallel import MapFunction
+from index.people.bars import Bars
+from index.people.merging import Clusters, Limits, add_rows
+from index.people.neighbours import NEIGHBOURS, Pairs, leads_among, leads_of, nearest_pairs, neighbours_of, scanning
+from index.people.roll import Member, Roll
+from index.people.settling import settle
+from index.search.fetching import stored_faces
+from index.search.searcher import Searcher
+from index.tables.parquet import nulls
+from index.tables.segments import Edit
+from index.tables.view import View
+from schemas.arrays import Floats, Ints
+from schemas.tables import LEADS, Lead
+
+SAMPLE = 64  # faces of a stored group that make its template
+_MOST_FETCHED = 4096  # faces around a template
+_MOSTLY_NEW = 0.25  # a cluster with this share of new faces is searched for again, by its template
+
+
+class Batch:
+    """Clusters some faces, the seeds, together with the stored groups and the ungrouped faces that lie near them.
+
+    Templates are not stored. Each is summed from its faces' vectors when it is needed, so none outlives an erasure.
+    """
+
+    def __init__(self, view: View, searcher: Searcher, run: MapFunction, new_faces: int) -> None:
+        """`searcher` has the same faces as `view`. `new_faces` counts the seeds of all batches of this run."""
+        self.roll = Roll(view)
+        self._searcher, self._run = searcher, run
+        self._bars = Bars(view.snapshot)
+        self._near = scanning(view.snapshot, new_faces, self._bars.least_score)
+        self._clusters = Clusters(self._bars, view.snapshot.recipe.dimension)
+        self._cluster_of: dict[Member, int] = {}  # in the order of the roll
+        self._faces: list[str] = []  # one of each cluster, as it was added
+        self._limits: dict[str, Limits] = {}  # by name
+        self._wanted: set[Member] = set()  # new members that are stored even if they join nobody
+        self._loose: set[Member] = set()  # stored members whose group counts for nothing
+        self._copies: dict[str, str] = {}  # each copy's representative
+        self._leads = [LEADS.empty_table()]
+
+    def add_unsearchable(self, faces: pa.Table) -> None:
+        """A rejected face is in a person only by its identity."""
+        self._wanted.update(self._members(faces.filter(~nulls(faces, "identity"))))
+
+    def group(self, faces: pa.Table, vectors: Floats, afresh: bool = False) -> None:
+        """`faces` has the seeds' HITS columns. With `afresh`, those that no user has named leave their groups first."""
+        if not len(faces):
+            return
+        pairs = neighbours_of(self._searcher, faces, vectors, self._near)
+        self._leads.append(leads_among(self.roll.view.snapshot, faces, pairs))
+        seeds, penalties = self._members(faces), self._searcher.matcher.readability.penalties(vectors)
+        readable = np.isfinite(penalties).tolist()
+        self._wanted.update(seed for seed, is_readable in zip(seeds, readable, strict=True) if is_readable or seed.name)
+        if afresh:
+            self._loose = {seed for seed in seeds if not seed.name}
+        for face in faces.select(["face_id", "copies"]).drop_null().to_pylist():
+            self._copies.update((copy["face_id"], face["face_id"]) for copy in face["copies"])
+        self.roll.load(faces=list(self._copies))
+        self._add_clusters([seed.face_id for seed in seeds], vectors)
+        numbers = np.array([self._cluster_of[seed] for seed in seeds])
+        self._merge(numbers, pairs)
+        self._search_templates(numbers)
+        self._keep_names_with_their_groups()
+
+    def edit(self) -> Edit:
+        self._add_clusters()
+        misses = self._clusters.near_misses()
+        ends = (pa.chunked_array([[self._faces[at] for at in each]], pa.string()) for each in (misses.a, misses.b))
+        leads = pa.concat_tables([*self._leads, leads_of(Lead.MERGE, next(ends), next(ends), misses.scores)])
+        settle(self.roll, self._partition())
+        edit = self.roll.edit()
+        return replace(edit, added={**edit.added, "leads": leads})
+
+    def _members(self, faces: pa.Table) -> list[Member]:
+        """The members for these faces, stored or new, with their people loaded."""
+        ids, names, live = faces["face_id"].to_pylist(), faces["identity"].to_pylist(), self.roll.live
+        unknown = {face: name for face, name in zip(ids, names, strict=True) if face not in live}
+        self.roll.load(faces=list(unknown), names=set(filter(None, unknown.values())))
+        for face, name in unknown.items():
+            if face not in live:
+                self.roll.add(Member(face, name))
+        return [live[face] for face in ids]
+
+    def _add_clusters(self, known: Sequence[str] = (), known_vectors: Floats | None = None) -> None:
+        """Make clusters of the members that were loaded since the last call. `known` faces need no fetching."""
+        groups: dict[int | Member, list[Member]] = defaultdict(list)
+        first = len(self._faces)
+        added = self.roll.members[len(self._cluster_of) :]
+        for member in added:
+            groups[member if member in self._loose else member.group or member].append(member)
+        sampled: dict[str, int] = {}  # the number of each face's cluster, among the new clusters
+        for number, members in enumerate(groups.values()):
+            self._cluster_of.update(dict.fromkeys(members, first + number))
+            ids = sorted(member.face_id for member in members if not member.deleted)  # which is a random order
+            sampled.update(dict.fromkeys(ids[:SAMPLE], number))
+            self._faces.append(ids[0] if ids else members[0].face_id)
+        fetched, vectors = stored_faces(self._searcher, list(sampled.keys() - set(known)), self._run)
+        ids = fetched["face_id"].to_pylist()
+        if known_vectors is not None:
+            ids, vectors = [*ids, *known], np.concatenate([vectors, known_vectors]) if ids else known_vectors
+        numbers = np.array([sampled.get(face, -1) for face in ids], np.int64)
+        penalties = self._searcher.matcher.readability.penalties(vectors)
+        used = (numbers >= 0) & np.isfinite(penalties)
+        sums = np.zeros((len(groups), vectors.shape[1]), np.float32)
+        add_rows(sums, numbers[used], vectors if used.all() else vectors[used])
+        sizes, summed = (np.bincount(numbers[used], each, len(groups)) for each in (None, penalties[used]))
+        limits = list(map(self._limits_of, groups.values()))
+        self._clusters.add(sums, sizes.astype(np.float32), summed.astype(np.float32), limits)
+
+    def _limits_of(self, members: list[Member]) -> Limits:
+        limits = Limits()
+        for member in members:
+            if member.person:
+                limits.people.add(member.person)
+            if not member.deleted:
+                limits.name = limits.name or member.name
+                limits.photos.add(member.face_id[:16])
+                limits.apart.update(member.apart or ())
+        if limits.name:
+            self._limits.setdefault(limits.name, limits).latest().join(limits)
+        return limits
+
+    def _merge(self, asked: Ints, pairs: Pairs) -> None:
+        """`asked` has the cluster of each vector that the pairs were found for."""
+        close = np.isfinite(pairs.penalties) & (pairs.scores >= self._bars.least_score)
+        found = self._members(pairs.found.filter(close))
+        self._add_clusters()
+        self._clusters.merge(asked[pairs.asked[close]], np.array([self._cluster_of[each] for each in found], np.int64))
+
+    def _search_templates(self, seeds: Ints) -> None:
+        """Search past each new cluster's own faces, which may have been all of their nearest neighbours.
+
+        A template also lies nearer to its person's other faces than most faces do, and so finds what they missed.
+        """
+        clusters = self._clusters
+        new = np.bincount(clusters.roots[seeds], minlength=len(clusters.roots))
+        faces = np.bincount(clusters.roots[list(self._cluster_of.values())], minlength=len(clusters.roots))
+        roots = np.flatnonzero((clusters.sizes > 1) & (new >= _MOSTLY_NEW * faces) & (new > 0))
+        templates = clusters.sums[roots] / np.linalg.norm(clusters.sums[roots], axis=1, keepdims=True)
+        # Lengths are rounded up to a power of two, so that clusters of a similar size share one search.
+        lengths = np.minimum(_MOST_FETCHED, 2 ** np.ceil(np.log2(faces[roots] + NEIGHBOURS)).astype(np.int64))
+        found = []
+        for k in np.unique(lengths).tolist():
+            pairs = nearest_pairs(self._searcher, templates[lengths == k], k, self._near)
+            found.append(pairs._replace(asked=np.flatnonzero(lengths == k)[pairs.asked]))
+        if found:
+            asked, tables, scores, penalties = zip(*found, strict=True)
+            joined = np.concatenate(asked), pa.concat_tables(tables), np.concatenate(scores), np.concatenate(penalties)
+            self._merge(roots, Pairs(*joined))
+
+    def _keep_names_with_their_groups(self) -> None:
+        """A user may have named a group through a face that is too weak to draw the loose faces back."""
+        roots, went = self._clusters.roots.tolist(), defaultdict[int, Counter[int]](Counter)
+        for member in self._loose:
+            went[member.group][roots[self._cluster_of[member]]] += 1
+        stayed = {
+            member.group: number
+            for member, number in self._cluster_of.items()
+            if member.group in went and member not in self._loose
+        }
+        for group, number in stayed.items():
+            ((most, count),) = went[group].most_common(1)
+            if roots[number] not in went[group] and count > self._clusters.sizes[roots[number]]:
+                self._clusters.join_if_allowed(number, most)
+
+    def _partition(self) -> list[list[Member]]:
+        """The clusters to store, with each copy in its representative's."""
+        roots, live = self._clusters.roots.tolist(), self.roll.live
+        root_of = {member: roots[number] for member, number in self._cluster_of.items()}
+        for face, representative in self._copies.items():
+            if live[representative] in self._wanted or live[representative].person:
+                copy = live.get(face) or self.roll.add(Member(face))
+                if not copy.name:
+                    root_of[copy] = root_of[live[representative]]
+        clusters = defaultdict(list)
+        for member, root in root_of.items():
+            clusters[root].append(member)
+        return [each for each in clusters.values() if len(each) > 1 or each[0].person or each[0] in self._wanted]
