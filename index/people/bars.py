@@ -18,7 +18,9 @@ from schemas.log import Snapshot
 _RATE = 0.015  # the share of lone faces that may reach the strict bar with some stranger
 _MOST_ODDS = 10  # a group counts as at most this many times likelier than a lone face
 _NEAR_MISS = 3  # a pair that would pass at this many times the rate is worth a look
-_SHRINKAGE = 1 / 3  # 0 compares groups by their mean score, and 1/2 by the cosine of their means
+_SHRINKAGE = (
+    0.42  # at 0 the lower bar is for the mean score too, and at 0.5 for the cosine with the larger group's mean
+)
 _LOOSENESS = 0.04  # how far the mean score within a group may lie below the strict bar
 _PENALTY_SHARE = 0.5  # of the penalties of poor faces
 _HEAVY_TAIL = 1.2  # real tails reach this many times further than Gaussian tails
@@ -64,9 +66,10 @@ class Bars:
         between, sizes = products / (a.sizes * b.sizes), a.sizes + b.sizes
         within = (a.squares + b.squares + 2 * products - sizes) / (sizes * (sizes - 1))
         usual = self._stranger_score
-        shrinkage = (self._tightness(a) * self._tightness(b)) ** _SHRINKAGE
+        shrinkage = np.where(a.sizes > b.sizes, self._tightness(a), self._tightness(b)) ** _SHRINKAGE
         likeness = stretch((usual + (between - usual) / shrinkage).astype(np.float32))
-        bars = np.interp(np.maximum(a.sizes / b.sizes, b.sizes / a.sizes), self._odds, self._bars)
+        # The odds fall quickly as the smaller group grows: several faces that agree are likely a person of their own.
+        bars = np.interp(np.maximum(a.sizes, b.sizes) / np.minimum(a.sizes, b.sizes) ** 2, self._odds, self._bars)
         strict = self._bars[0]
         lenient = np.minimum(likeness - bars, stretch(within) - (strict - _LOOSENESS))
         margins = np.maximum(stretch(between) - strict, lenient) - penalties
