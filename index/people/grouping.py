@@ -9,13 +9,13 @@ import pyarrow as pa
 from index.build.release import build_release
 from index.parallel import MapFunction
 from index.people.regrouping import Batch
+from index.people.roll import stored_people
 from index.people.settling import settle_labels
 from index.search.fetching import stored_faces
 from index.search.scatter import upkeep_searcher
 from index.search.searcher import Searcher
 from index.search.sizing import EXACT_BELOW
 from index.tables.compaction import compact
-from index.tables.directory import Directory
 from index.tables.job import Job
 from index.tables.keys import key_ranges
 from index.tables.parquet import kept, nulls, vectors_of
@@ -60,7 +60,7 @@ class Grouper:
         # A face that was unreadable under an earlier model or calibration has no person.
         while serials := next_serials(self._view().snapshot, done, head.next_serial):
             faces = self._job.view.faces_from(serials, COLUMNS)
-            has_none = Directory(self._job.view).people(faces["face_id"].to_pylist()) == 0
+            has_none = stored_people(self._job.view, faces["face_id"]) == 0
             if self._commit(faces.filter(has_none), head.faces) is not None:
                 done = serials.stop
         grouped = 0

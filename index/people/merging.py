@@ -1,6 +1,6 @@
 """Agglomerative clustering along the edges of a neighbour graph, under cannot-link constraints."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from index.tables.keys import distinct
 from schemas.arrays import Floats, Ints
 
 _VALUES_AT_ONCE = 1 << 17  # stays in the processor's cache
+_SPARE = 5  # room for this many times the clusters, since their neighbours come next
 
 
 @dataclass(eq=False, slots=True)
@@ -70,11 +71,24 @@ class Clusters:
         """How many vectors each sum holds. A cluster with none joins no other."""
         return self._groups.sizes
 
-    def add(self, sums: Floats, sizes: Floats, penalties: Floats, limits: Sequence[Limits]) -> None:
-        added = Groups(sizes, np.einsum("ij,ij->i", sums, sums), penalties)
-        self._groups = Groups(*map(np.concatenate, zip(self._groups, added, strict=True)))
-        self.sums = np.concatenate([self.sums, sums]) if len(self.sums) else sums
-        self.roots = np.append(self.roots, np.arange(len(self._limits), len(self._limits) + len(limits)))
+    def add(self, limits: Sequence[Limits], parts: Iterable[tuple[Ints, Floats, Floats]]) -> None:
+        """Add a cluster for each of `limits`.
+
+        Each part has some faces' cluster numbers, vectors and penalties. A face whose number is -1 is left out.
+        """
+        first, count = len(self._limits), len(self._limits) + len(limits)
+        if count > len(self.sums):
+            stored = self.sums[:first]
+            self.sums = np.zeros((_SPARE * count, stored.shape[1]), np.float32)  # untouched pages cost nothing
+            self.sums[:first] = stored
+        self._groups = Groups(*(np.pad(values, (0, len(limits))) for values in self._groups))
+        for numbers, vectors, penalties in parts:
+            rows = np.flatnonzero((numbers >= 0) & np.isfinite(penalties))
+            _add_rows(self.sums, numbers[rows], vectors, rows)
+            np.add.at(self._groups.sizes, numbers[rows], 1)
+            np.add.at(self._groups.penalties, numbers[rows], penalties[rows])
+        self._groups.squares[first:] = np.vecdot(self.sums[first:count], self.sums[first:count])
+        self.roots = np.append(self.roots, np.arange(first, count))
         self._limits += limits
 
     def merge(self, a: Ints, b: Ints) -> None:
@@ -112,13 +126,16 @@ class Clusters:
         self._edges = distinct((np.minimum(a, b) << 32 | np.maximum(a, b))[useful])
         return self._edges >> 32, self._edges & 0xFFFFFFFF
 
-    def _judge(self, a: Ints, b: Ints) -> Verdicts:
+    def _products(self, a: Ints, b: Ints) -> Floats:
         products, step = np.empty(len(a), np.float32), max(1, _VALUES_AT_ONCE // self.sums.shape[1])
         for at in range(0, len(a), step):
             part = slice(at, at + step)
             products[part] = np.vecdot(self.sums[a[part]], self.sums[b[part]])
+        return products
+
+    def _judge(self, a: Ints, b: Ints) -> Verdicts:
         ours, theirs = (Groups(*(values[ends] for values in self._groups)) for ends in (a, b))
-        return self._bars.judge(ours, theirs, products)
+        return self._bars.judge(ours, theirs, self._products(a, b))
 
     def _round(self, a: Ints, b: Ints) -> list[int]:
         """Join the pairs in order, each smaller cluster to the larger. Returns the clusters to judge again.
@@ -150,19 +167,22 @@ class Clusters:
         return list(room)
 
     def _absorb(self, hosts: Ints, guests: Ints) -> None:
-        add_rows(self.sums, hosts, self.sums[guests])
+        _add_rows(self.sums, hosts, self.sums, guests)
         for values in (self._groups.sizes, self._groups.penalties):
             np.add.at(values, hosts, values[guests])
         grown = distinct(hosts)
-        self._groups.squares[grown] = np.vecdot(self.sums[grown], self.sums[grown])
+        self._groups.squares[grown] = self._products(grown, grown)
         self.roots[guests] = hosts
         self.roots = self.roots[self.roots]
 
 
-def add_rows(sums: Floats, targets: Ints, rows: Floats) -> None:
-    """Add each row to its target's sum. `np.add.at` does the same, many times slower."""
+def _add_rows(sums: Floats, targets: Ints, vectors: Floats, rows: Ints) -> None:
+    """Add each of these rows of `vectors` to its target's sum. `np.add.at` does the same, many times slower."""
     order = np.argsort(targets, kind="stable")
     turns = np.arange(len(order)) - np.searchsorted(targets[order], targets[order])  # 0 for each target's first row
     by_turn = order[np.argsort(turns, kind="stable")]
-    for part in np.split(by_turn, np.cumsum(np.bincount(turns))[:-1]):
-        sums[targets[part]] += rows[part]
+    step = max(1, _VALUES_AT_ONCE // sums.shape[1])
+    for turn in np.split(by_turn, np.cumsum(np.bincount(turns))[:-1]):
+        for at in range(0, len(turn), step):
+            part = turn[at : at + step]
+            sums[targets[part]] += vectors[rows[part]]

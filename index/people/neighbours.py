@@ -12,11 +12,11 @@ from index.matching.thresholds import cautious, threshold_for
 from index.search.filters import Filter
 from index.search.searcher import Searcher
 from index.tables.keys import keys_of
-from schemas.arrays import Floats, Ints
+from schemas.arrays import Floats, Ints, Mask
 from schemas.log import Snapshot
 from schemas.tables import LEADS, Lead, table_of
 
-NEIGHBOURS = 12
+NEIGHBOURS = 8
 _LEAST_LISTS = 32  # scanned for each face when the whole gallery is new; a pair can be found from either side
 _MORE_LISTS = 0.3  # a tenth as many new faces scan 10 ** 0.3 times as many lists each
 _LARGE_SET = 64  # a larger set of near-identical vectors is found by hashing instead of searching
@@ -36,6 +36,9 @@ class Pairs(NamedTuple):
     found: pa.Table  # each pair's `face_id` and `identity`
     scores: Floats
     penalties: Floats  # of both faces together
+
+    def only(self, wanted: Mask) -> "Pairs":
+        return Pairs(self.asked[wanted], self.found.filter(wanted), self.scores[wanted], self.penalties[wanted])
 
 
 def scanning(snapshot: Snapshot, new_faces: int, least_score: float = 1) -> Filter:
@@ -66,8 +69,8 @@ def neighbours_of(searcher: Searcher, faces: pa.Table, vectors: Floats, only: Fi
     found = pa.concat_tables([pairs.found, faces.select(pairs.found.column_names).take(leaders[followers])])
     scores = np.append(pairs.scores, np.vecdot(vectors[followers], vectors[leaders[followers]]))
     penalties = np.append(pairs.penalties, 2 * searcher.matcher.readability.penalties(vectors[followers]))
-    other = pc.not_equal(faces["face_id"].take(asked), found["face_id"]).to_numpy()
-    return Pairs(asked[other], found.filter(other), scores[other], penalties[other])
+    is_other = pc.not_equal(faces["face_id"].take(asked), found["face_id"]).to_numpy()
+    return Pairs(asked, found, scores, penalties).only(is_other)
 
 
 def leads_among(snapshot: Snapshot, faces: pa.Table, pairs: Pairs) -> pa.Table:

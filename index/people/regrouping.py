@@ -9,12 +9,13 @@ import pyarrow as pa
 
 from index.parallel import MapFunction
 from index.people.bars import Bars
-from index.people.merging import Clusters, Limits, add_rows
+from index.people.merging import Clusters, Limits
 from index.people.neighbours import NEIGHBOURS, Pairs, leads_among, leads_of, nearest_pairs, neighbours_of, scanning
-from index.people.roll import Member, Roll
+from index.people.roll import Member, Roll, stored_people
 from index.people.settling import settle
 from index.search.fetching import stored_faces
 from index.search.searcher import Searcher
+from index.tables.keys import distinct
 from index.tables.parquet import nulls
 from index.tables.segments import Edit
 from index.tables.view import View
@@ -23,7 +24,7 @@ from schemas.tables import LEADS, Lead
 
 SAMPLE = 64  # faces of a stored group that make its template
 _MOST_FETCHED = 4096  # faces around a template
-_MOSTLY_NEW = 0.25  # a cluster with this share of new faces is searched for again, by its template
+_MOSTLY_NEW = 0.25  # a cluster with over this share of new faces is searched for again, by its template
 
 
 class Batch:
@@ -57,6 +58,8 @@ class Batch:
             return
         pairs = neighbours_of(self._searcher, faces, vectors, self._near)
         self._leads.append(leads_among(self.roll.view.snapshot, faces, pairs))
+        if not afresh:
+            faces, vectors, pairs = self._unsettled(faces, vectors, pairs)
         seeds, penalties = self._members(faces), self._searcher.matcher.readability.penalties(vectors)
         readable = np.isfinite(penalties).tolist()
         self._wanted.update(seed for seed, is_readable in zip(seeds, readable, strict=True) if is_readable or seed.name)
@@ -66,7 +69,7 @@ class Batch:
             self._copies.update((copy["face_id"], face["face_id"]) for copy in face["copies"])
         self.roll.load(faces=list(self._copies))
         self._add_clusters([seed.face_id for seed in seeds], vectors)
-        numbers = np.array([self._cluster_of[seed] for seed in seeds])
+        numbers = np.array([self._cluster_of[seed] for seed in seeds], np.int64)
         self._merge(numbers, pairs)
         self._search_templates(numbers)
         self._keep_names_with_their_groups()
@@ -79,6 +82,19 @@ class Batch:
         settle(self.roll, self._partition())
         edit = self.roll.edit()
         return replace(edit, added={**edit.added, "leads": leads})
+
+    def _unsettled(self, faces: pa.Table, vectors: Floats, pairs: Pairs) -> tuple[pa.Table, Floats, Pairs]:
+        """Leave out the seeds that are in one person with all their neighbours, as an earlier batch may have put them."""
+        people = stored_people(
+            self.roll.view, pa.chunked_array(faces["face_id"].chunks + pairs.found["face_id"].chunks)
+        )
+        own, theirs = people[: len(faces)], people[len(faces) :]
+        pairs = pairs.only((own[pairs.asked] != theirs) | (theirs == 0))
+        wanted = (own == 0) | ~nulls(faces, "copies")
+        wanted[pairs.asked] = True
+        if wanted.all():
+            return faces, vectors, pairs
+        return faces.filter(wanted), vectors[wanted], pairs._replace(asked=np.cumsum(wanted)[pairs.asked] - 1)
 
     def _members(self, faces: pa.Table) -> list[Member]:
         """The members for these faces, stored or new, with their people loaded."""
@@ -93,28 +109,27 @@ class Batch:
     def _add_clusters(self, known: Sequence[str] = (), known_vectors: Floats | None = None) -> None:
         """Make clusters of the members that were loaded since the last call. `known` faces need no fetching."""
         groups: dict[int | Member, list[Member]] = defaultdict(list)
-        first = len(self._faces)
         added = self.roll.members[len(self._cluster_of) :]
         for member in added:
             groups[member if member in self._loose else member.group or member].append(member)
-        sampled: dict[str, int] = {}  # the number of each face's cluster, among the new clusters
-        for number, members in enumerate(groups.values()):
-            self._cluster_of.update(dict.fromkeys(members, first + number))
+        sampled: dict[str, int] = {}  # the number of each face's cluster
+        for number, members in enumerate(groups.values(), len(self._faces)):
+            self._cluster_of.update(dict.fromkeys(members, number))
             ids = sorted(member.face_id for member in members if not member.deleted)  # which is a random order
             sampled.update(dict.fromkeys(ids[:SAMPLE], number))
             self._faces.append(ids[0] if ids else members[0].face_id)
         fetched, vectors = stored_faces(self._searcher, list(sampled.keys() - set(known)), self._run)
-        ids = fetched["face_id"].to_pylist()
+        parts = [(fetched["face_id"].to_pylist(), vectors)]
         if known_vectors is not None:
-            ids, vectors = [*ids, *known], np.concatenate([vectors, known_vectors]) if ids else known_vectors
-        numbers = np.array([sampled.get(face, -1) for face in ids], np.int64)
-        penalties = self._searcher.matcher.readability.penalties(vectors)
-        used = (numbers >= 0) & np.isfinite(penalties)
-        sums = np.zeros((len(groups), vectors.shape[1]), np.float32)
-        add_rows(sums, numbers[used], vectors if used.all() else vectors[used])
-        sizes, summed = (np.bincount(numbers[used], each, len(groups)) for each in (None, penalties[used]))
-        limits = list(map(self._limits_of, groups.values()))
-        self._clusters.add(sums, sizes.astype(np.float32), summed.astype(np.float32), limits)
+            parts.append((known, known_vectors))
+        penalties = self._searcher.matcher.readability.penalties
+        self._clusters.add(
+            list(map(self._limits_of, groups.values())),
+            (
+                (np.array([sampled.get(face, -1) for face in ids], np.int64), each, penalties(each))
+                for ids, each in parts
+            ),
+        )
 
     def _limits_of(self, members: list[Member]) -> Limits:
         limits = Limits()
@@ -131,10 +146,10 @@ class Batch:
 
     def _merge(self, asked: Ints, pairs: Pairs) -> None:
         """`asked` has the cluster of each vector that the pairs were found for."""
-        close = np.isfinite(pairs.penalties) & (pairs.scores >= self._bars.least_score)
-        found = self._members(pairs.found.filter(close))
+        pairs = pairs.only(np.isfinite(pairs.penalties) & (pairs.scores >= self._bars.least_score))
+        found = self._members(pairs.found)
         self._add_clusters()
-        self._clusters.merge(asked[pairs.asked[close]], np.array([self._cluster_of[each] for each in found], np.int64))
+        self._clusters.merge(asked[pairs.asked], np.array([self._cluster_of[each] for each in found], np.int64))
 
     def _search_templates(self, seeds: Ints) -> None:
         """Search past each new cluster's own faces, which may have been all of their nearest neighbours.
@@ -142,9 +157,11 @@ class Batch:
         A template also lies nearer to its person's other faces than most faces do, and so finds what they missed.
         """
         clusters = self._clusters
-        new = np.bincount(clusters.roots[seeds], minlength=len(clusters.roots))
-        faces = np.bincount(clusters.roots[list(self._cluster_of.values())], minlength=len(clusters.roots))
-        roots = np.flatnonzero((clusters.sizes > 1) & (new >= _MOSTLY_NEW * faces) & (new > 0))
+        root_of = clusters.roots[list(self._cluster_of.values())]
+        is_new = [not member.group or member in self._loose for member in self._cluster_of]
+        faces, new = (np.bincount(root_of, each, len(clusters.roots)) for each in (None, is_new))
+        roots = distinct(clusters.roots[seeds])
+        roots = roots[(clusters.sizes[roots] > 1) & (new[roots] > _MOSTLY_NEW * faces[roots])]
         templates = clusters.sums[roots] / np.linalg.norm(clusters.sums[roots], axis=1, keepdims=True)
         # Lengths are rounded up to a power of two, so that clusters of a similar size share one search.
         lengths = np.minimum(_MOST_FETCHED, 2 ** np.ceil(np.log2(faces[roots] + NEIGHBOURS)).astype(np.int64))

@@ -6,6 +6,7 @@ from operator import attrgetter
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from index.tables.keys import among, distinct, photo_keys
 from index.tables.parquet import ints
@@ -47,11 +48,8 @@ class Roll:
         self._people: Ints = np.empty(0, np.int64)  # sorted; those that are loaded
 
     def load(self, faces: Sequence[str] = (), names: Iterable[str] = (), people: Iterable[int] = ()) -> None:
-        of_faces = self.view.lookup("members", photo_keys(faces), ["face_id", "person"])
-        asked = set(faces)
-        rows = zip(of_faces["face_id"].to_pylist(), ints(of_faces, "person").tolist(), strict=True)
-        wanted = np.array([*people, *(person for face, person in rows if face in asked)], np.int64)
-        wanted = distinct(wanted, self.view.people_named(names))
+        of_faces = stored_people(self.view, pa.chunked_array([faces], pa.string()))
+        wanted = distinct(of_faces[of_faces > 0], np.fromiter(people, np.int64), self.view.people_named(names))
         wanted = wanted[~among(wanted, self._people)]
         self._people = distinct(self._people, wanted)
         rosters = self.view.lookup("rosters", wanted, _COLUMNS)
@@ -92,6 +90,13 @@ class Roll:
             "merges": self.view.lookup("merges", ended),
         }
         return Edit(added, removed)
+
+
+def stored_people(view: View, faces: pa.ChunkedArray) -> Ints:
+    """The person of each of these face ids, or 0."""
+    members = view.lookup("members", photo_keys(faces.to_pylist()), ["face_id", "person"])
+    people: Ints = members["person"].take(pc.index_in(faces, members["face_id"])).fill_null(0).to_numpy()
+    return people
 
 
 def followed(view: View, people: Iterable[int]) -> dict[int, int]:

@@ -2,8 +2,8 @@
 
 import hashlib
 import itertools
-import random
 import re
+import secrets
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -14,7 +14,6 @@ KEY_SPACE = 1 << 63  # keys are not negative, so every Parquet reader orders the
 
 # The log records only the top 16 bits of a file's keys: enough to skip files, too little to confirm a name.
 BUCKET_SHIFT = 47
-_random = random.SystemRandom()
 
 
 def key_of(text: str) -> int:
@@ -78,4 +77,4 @@ def person_text(person: int) -> str:
 
 def new_id() -> int:
     """For a group or a person. It is random, so it says nothing of the faces, and is never 0."""
-    return _random.randrange(1, KEY_SPACE)
+    return secrets.randbits(63) or 1
