@@ -1,9 +1,10 @@
-"""Random `kill -9`s of drivers and actors, while two ingests, a reindex and a cleanup share one gallery.
+"""Random `kill -9`s of drivers and actors, while two ingests, a reindex, a regrouping and a cleanup share a gallery.
 
     python -m benchmarks.faults LFW PACK [--seaweedfs] [--kills 50] [--seed 0]
 
 Between kills, photos are added, replaced, renamed and deleted, and people are erased. At the end the gallery must
-hold the faces of one clean ingest, less the erased ones. With `--seaweedfs`, source and gallery are both buckets.
+hold the faces of one clean ingest, less the erased ones, with each labelled face in the person of that name.
+With `--seaweedfs`, source and gallery are both buckets.
 """
 
 import argparse
@@ -30,6 +31,7 @@ from index.objects.opening import open_objects
 from index.tables.job import Job
 from index.tables.keys import content_hash
 from tests import servers
+from tests.people import people_of
 from workers.cluster import runtime
 
 
@@ -92,7 +94,7 @@ def main():
         change()
         ingest = ["ingest", source.uri, "--labels", "folders", "--allow-deletions"]
         facedex(*ingest, "--model", given.pack)
-        commands, running = [ingest, ingest, ["reindex"], ["cleanup", "--grace", "0s"]], {}
+        commands, running = [ingest, ingest, ["reindex"], ["group", "--full"], ["cleanup", "--grace", "0s"]], {}
         while tally["driver kills"] + tally["actor kills"] < given.kills:
             for slot, command in enumerate(commands):
                 if slot not in running or running[slot].poll() is not None:
@@ -128,6 +130,9 @@ def main():
         print("Failed runs said:", Counter(line for line in messages.splitlines() if line.startswith("facedex: ")))
         assert found == wanted
         assert purged
+        assert all(
+            face["name"] == face["identity"] for face in people_of(open_objects(gallery)).values() if face["identity"]
+        )
         assert tally["cleanup ended 0"], "no cleanup ran to its end among the kills"
         assert "Traceback" not in messages, messages
         assert all(

@@ -3,8 +3,8 @@
     python -m benchmarks.people quality LFW CFP PACK NEW_FOLDER [--poor FOLDER...] [--least-photos 10]
     python -m benchmarks.people speed NEW_FOLDER [--faces 1000000] [--shuffled] [--released CHECKOUT]
 
-`quality` ingests without labels, and scores the accepted main faces against their folders' names. The peers get the same
-vectors, and the threshold that gives them the best BCubed F. `--poor` adds folders of other photos, which are not
+`quality` ingests without labels, and scores the accepted main faces against their folders' names. The peers get the
+same vectors, and the threshold that gives them the best BCubed F. `--poor` adds folders of other photos, which are not
 scored. `speed` groups synthetic faces, four a person, and then 1% more, of which half are new photos of known people.
 `--released` also times the first cleanup of another checkout of facedex, on the same faces.
 """

@@ -23,7 +23,6 @@ _MOST_SHARED = 0.2  # of a crowd's members, that may be in an earlier crowd too
 # crowd: it then counts as one face, and the rest of its fringe may still form a crowd.
 _FRINGE_OF_A_PERSON = 1.5  # at most
 _FRINGE_OF_A_CROWD = 0.6  # at least
-_SHAPE_ROUNDS = 3
 _PEOPLE_A_CROWD, _SURE_CROWD = 5, 40  # a crowd has the faces of five usual people, or 40 faces
 # Scores, in standard deviations above the usual score between strangers:
 _USUAL = 3.0  # a face that is no closer than this to a crowd gets no penalty
@@ -122,7 +121,7 @@ def _centres(sample: _Sample, labels: Ints, pack: PoorRegions | None) -> Floats:
     np.put_along_axis(groups, members[tight], True, axis=1)
     cores, fringes = sample.around(groups)
     cores, fringes = sample.around(cores | fringes)
-    is_crowd = (fringes & counted).sum(axis=1) > _FRINGE_OF_A_CROWD * cores.sum(axis=1)
+    is_crowd = fringes.sum(axis=1) > _FRINGE_OF_A_CROWD * cores.sum(axis=1)
     # A person with many weak photos has no gap either. So where people usually have several photos, a crowd must be
     # much larger than a person is, unless labels show that it holds many people.
     near = (cores | fringes) & counted
@@ -142,13 +141,9 @@ def _centres(sample: _Sample, labels: Ints, pack: PoorRegions | None) -> Floats:
 def _one_face_a_person(sample: _Sample, linked: Mask, labels: Ints) -> Mask:
     """A mask that keeps only one face of each identity, and of each group that has the shape of a person."""
     cores, fringes = sample.around(linked[linked.sum(axis=1) > 1])
-    kept = np.ones(len(linked), bool)
-    # A look-alike with many photos fills a person's fringe. Once the look-alike counts as one face, the gap shows.
-    for _ in range(_SHAPE_ROUNDS):
-        fringe_sizes = (fringes & kept).sum(axis=1)
-        people = cores[cores.any(axis=1) & (fringe_sizes <= _FRINGE_OF_A_PERSON * cores.sum(axis=1))]
-        kept = ~people.any(axis=0)
-        kept[people.argmax(axis=1)] = True
+    people = cores[cores.any(axis=1) & (fringes.sum(axis=1) <= _FRINGE_OF_A_PERSON * cores.sum(axis=1))]
+    kept: Mask = ~people.any(axis=0)
+    kept[people.argmax(axis=1)] = True
     labelled = np.flatnonzero(kept & (labels >= 0))
     kept[labelled] = False
     _, first_of_identity = np.unique(labels[labelled], return_index=True)

@@ -84,7 +84,7 @@ class Batch:
         return replace(edit, added={**edit.added, "leads": leads})
 
     def _unsettled(self, faces: pa.Table, vectors: Floats, pairs: Pairs) -> tuple[pa.Table, Floats, Pairs]:
-        """Leave out the seeds that are in one person with all their neighbours, as an earlier batch may have put them."""
+        """Leave out the seeds that are already in one person with all their neighbours."""
         people = stored_people(
             self.roll.view, pa.chunked_array(faces["face_id"].chunks + pairs.found["face_id"].chunks)
         )

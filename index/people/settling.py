@@ -139,11 +139,10 @@ def _successors(groups: list[_Group]) -> dict[int, int]:
 
 
 def _keep_apart(member: Member, successors: dict[int, int]) -> None:
-    """Take a face out of a person that it is not. A later label that puts it there outranks that."""
+    """Take a face out of a person that it is not. A name that puts it there was given later, and wins."""
     apart = {successors.get(person, person) for person in member.apart or ()}
-    if member.name and not member.vouched:
+    if member.name:
         apart.discard(member.person)
     elif member.person in apart:
         member.group = member.person = new_id()
-        member.name, member.vouched = None, False
     member.apart = sorted(apart) or None

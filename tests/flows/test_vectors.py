@@ -44,7 +44,8 @@ def test_importing_again_or_importing_an_export_adds_nothing(imported):
     assert [result("import", name)["faces_accepted"] for name in ("v.parquet", "out.parquet")] == [0, 0]
     assert result("import", "out.parquet", "--gallery", "other")["faces_accepted"] == 20
     result("export", "other.parquet", "--gallery", "other")
-    assert pq.read_table("other.parquet") == pq.read_table("out.parquet")
+    copied, original = (pq.read_table(name).drop_columns("person_id") for name in ("other.parquet", "out.parquet"))
+    assert copied == original
 
 
 def test_a_photo_can_have_several_vectors_across_imports(imported):

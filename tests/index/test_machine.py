@@ -31,6 +31,8 @@ from index.gallery.erasure import Target, erase
 from index.gallery.labelling import label_faces, rename_identity
 from index.log.commits import Log
 from index.objects.folder import Folder
+from index.people.grouping import Grouper
+from index.people.settling import settle_labels
 from index.sources.labels import Labels
 from index.sources.source import Source
 from index.tables.job import Job
@@ -41,6 +43,7 @@ from schemas.log import Recipe
 from schemas.options import Quality
 from schemas.settings import Settings
 from tests.galleries import add, build, random_vectors, searcher, view_of
+from tests.people import people_of
 from tests.photos import encoded, portrait
 from workers.models.gallery_pack import model_of
 from workers.service.same_picture import same_picture
@@ -220,6 +223,7 @@ class Machine(RuleBasedStateMachine):
         def rename(job):
             with suppress(NotFoundError):  # a try that crashed may have done it
                 rename_identity(job, self.labels[folder], new)
+            settle_labels(job)
 
         new = f"{self.labels[folder]}'"
         if any(path[0] == folder for path in self.live):
@@ -241,6 +245,10 @@ class Machine(RuleBasedStateMachine):
         self.in_job(lambda job: build_release(job, map, full), trouble)
         if full:
             assert set(view_of(self.objects).snapshot.release.shards).isdisjoint(before.release.shards)
+
+    @rule(trouble=troubles)
+    def regroup(self, trouble):
+        self.in_job(lambda job: Grouper(job, map).group_all(), trouble)
 
     @rule(expire=st.booleans(), trouble=troubles)
     def cleanup(self, expire, trouble):
@@ -268,6 +276,7 @@ class Machine(RuleBasedStateMachine):
             assert found == sorted(
                 (str(self.source / path), self.names.get(person, self.labels[path[0]])) for path in own
             )
+        assert all(face["name"] == face["identity"] for face in people_of(self.objects).values() if face["identity"])
         assert sum(view_of(self.objects).snapshot.counted("photos").values()) == len(self.live) + self.imported
 
 

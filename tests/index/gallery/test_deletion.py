@@ -19,6 +19,7 @@ from tests.photos import encoded, folder_of_people, portrait, save, scene
 def test_a_deleted_photo_leaves_the_answers_and_comes_back_with_its_label(photos):
     face = exported()[0]
     result("label", "--face", face["face_id"], "--as", "Ana")
+    face = exported()[0]
     result("reindex")
     shutil.move(photos / "p1/1.jpg", "kept.jpg")
     assert result("ingest", photos)["photos_deleted"] == 1
@@ -28,7 +29,7 @@ def test_a_deleted_photo_leaves_the_answers_and_comes_back_with_its_label(photos
 
     shutil.move("kept.jpg", photos / "p1/1.jpg")
     assert result("ingest", photos, "--labels", "folders")["photos_embedded"] == 0
-    assert exported()[0] == face | {"identity": "Ana"}
+    assert exported()[0] == face | {"identity": "Ana", "person_name": "Ana"}
     assert result("status")["deleted_photos"] == 0
 
 

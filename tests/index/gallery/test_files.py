@@ -9,7 +9,7 @@ from PIL import Image
 
 from index.objects.opening import open_objects
 from schemas import tables
-from tests.command import exported, hits, result
+from tests.command import exported, hits, refusal, result
 from tests.galleries import view_of
 from tests.photos import encoded, portrait, save, scene
 from workers.service.looking_up import crop_of
@@ -51,5 +51,5 @@ def test_composed_and_decomposed_accents_are_the_same_path(photos, typed):
     assert result("ingest", photos, "--labels", "labels.csv")["labels_unmatched"] == 0
     for prefix in (path, path.rpartition("/")[0] + "/"):
         assert [(hit["photo"], hit["identity"]) for hit in hits(stored, "--prefix", prefix)] == [(str(stored), "Ana")]
-    assert hits(stored, "--prefix", "photos/Jose") == []
+    assert "No photo" in refusal("search", stored, "--prefix", "photos/Jose")
     assert result("erase", "--photo", path)["faces_erased"] == 1

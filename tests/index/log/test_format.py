@@ -29,4 +29,4 @@ def test_a_format_1_gallery_opens_and_can_be_extended(gallery):
     before = exported()
     add(objects, axes, identities="aabbccxx")  # nothing is new, so ids, markers and aliases are still derived alike
     assert result("cleanup", "--grace", "0s")["erasures_purged"]
-    assert exported() == before
+    assert [face | {"person_id": None, "person_name": None} for face in exported()] == before

@@ -22,7 +22,7 @@ from index.tables.job import Job
 from index.upkeep import retention
 from index.upkeep.retention import unseen_identities
 from schemas.errors import GalleryError
-from schemas.log import Change, Examined
+from schemas.log import Change, Examined, Grouped
 from tests.command import contents, exported, hits, refusal, result, run
 from tests.galleries import add, build, create, live, random_vectors, removal, remove, vector_file, view_of
 from tests.photos import astronaut, encoded, portrait, save, scene
@@ -62,18 +62,22 @@ def test_copies_take_one_place_and_another_takes_over_when_that_one_goes(photos)
 
 
 @pytest.mark.parametrize("held_bytes", [1 << 30, 1], ids=["held", "scattered"])
-def test_a_large_gallery_is_examined_through_its_index_in_bounded_parts(gallery, monkeypatch, held_bytes):
+@pytest.mark.parametrize("grouping", ["on", "off"])
+def test_a_large_gallery_is_examined_through_its_index_in_bounded_parts(gallery, monkeypatch, held_bytes, grouping):
+    monkeypatch.setenv("FACEDEX_GROUPING", grouping)
     objects, faces = create(gallery, 128), Faces(128)
     vectors = faces.block(0)[1]
     add(objects, vectors, identities=np.arange(len(vectors)) // 4)
     build(objects, shard_size=25_000)
     with Job(objects) as job:
-        job.publish(lambda head: Change(examined=Examined(covers=head.next_serial)))
+        job.publish(
+            lambda head: Change(examined=Examined(covers=head.next_serial), grouped=Grouped(covers=head.next_serial))
+        )
     add(objects, unit(vectors[:20] + 0.1 * faces.strangers(20)), folder="/copies")
     typical = unit(vectors[400:440].reshape(10, 4, -1).sum(axis=1))
     add(objects, typical, identities=[f"{100 + person} again" for person in range(10)], folder="/again")
     monkeypatch.setattr("index.search.scatter._HELD_BYTES", held_bytes)
-    monkeypatch.setattr("index.upkeep.examination._VALUES_AT_ONCE", 4 * 128)
+    monkeypatch.setattr("index.people.grouping._MOST_FACES_AT_ONCE", 8)
     summary = result("cleanup")
     assert (summary["faces_examined"], summary["duplicates_folded"], result("status")["shards"]) == (30, 20, 3)
     assert sorted(pair["identities"] for pair in summary["same_person"]) == [
