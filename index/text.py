@@ -1,9 +1,11 @@
-"""Text as users save and type it: file encodings, and the Unicode forms of accents."""
+"""Text as users save and type it: file encodings, the Unicode forms of accents, and misspellings."""
 
+import difflib
 import io
 import itertools
 import json
 import unicodedata
+from collections.abc import Iterable
 from pathlib import Path
 
 _MOST_MIXED = 6  # accented parts of a path whose forms are tried in every combination
@@ -33,3 +35,11 @@ def accent_forms(path: str) -> list[str]:
     if accented_parts > _MOST_MIXED:
         return forms(path)
     return ["/".join(choice) for choice in itertools.product(*forms_by_part)]
+
+
+def nearest_spellings(typed: str, choices: Iterable[str], skipped: int = 0) -> str:
+    """A sentence that offers the nearest of the choices, or "". The first `skipped` characters are not compared."""
+    by_form = {choice[skipped:].casefold(): choice for choice in choices}
+    form = typed[skipped:].casefold()
+    near = difflib.get_close_matches(form, by_form, 3) or sorted(each for each in by_form if form in each)[:3]
+    return f"Did you mean {' or '.join(repr(by_form[each]) for each in near)}?" if near else ""

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from datetime import datetime
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, FailFast, Field
 
 from schemas.options import Rejection
 from schemas.results import MAX_COPIES, Copy
@@ -21,9 +21,16 @@ NPY = "application/x-npy"
 class VectorQuery(BaseModel):
     model_config = ConfigDict(extra="forbid", json_schema_extra={"examples": [{"vectors": [[0.6, 0.8, 0.0]], "k": 10}]})
 
-    vectors: list[list[float]] = Field(min_length=1, max_length=MAX_ROWS)
+    # Without FailFast, a long list of wrong values would give an error object for each.
+    vectors: Annotated[list[Annotated[list[float], FailFast()]], FailFast()] = Field(min_length=1, max_length=MAX_ROWS)
     k: int | None = Field(None, ge=1, le=MAX_K)
     fpir: float | None = Field(None, gt=0, lt=1)
+
+
+class PhotoQuery(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    image: str = Field(description="The photo in Base64, bare or as a data URI.")
 
 
 class Face(BaseModel):

@@ -138,7 +138,8 @@ AUDIT = pa.schema(
         ("request", pa.string()),
         ("key", pa.string()),
         ("route", pa.string()),
-        ("faces", pa.list_(pa.string())),  # the ids that were matched or erased
+        ("faces", pa.list_(pa.string())),  # the ids that were matched, erased or shown
+        ("shown", pa.bool_()),  # they were only looked at; null in format 1
     ]
 )
 

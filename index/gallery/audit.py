@@ -1,4 +1,4 @@
-"""The audit log: who searched or erased, when, and which face ids that touched. It names no person or photo."""
+"""The audit log: who searched, looked or erased, when, and which face ids that touched. It names no person or photo."""
 
 import getpass
 import logging
@@ -40,10 +40,12 @@ class AuditLog:
     def unwritten(self) -> int:
         return len(self._rows)
 
-    def record(self, key: str, route: str, faces: Iterable[str], request: str | None = None) -> None:
+    def record(
+        self, key: str, route: str, faces: Iterable[str], request: str | None = None, shown: bool = False
+    ) -> None:
         row = {"time": datetime.now(UTC), "request": request or uuid.uuid4().hex, "key": key, "route": route}
         with self._adding:
-            self._rows.append({**row, "faces": list(faces)})
+            self._rows.append({**row, "faces": list(faces), "shown": shown})
 
     def flush(self) -> None:
         """Write the buffered rows as one file. Rows that cannot be written are kept for the next try."""
@@ -74,10 +76,11 @@ def matched(results: Iterable[FaceResult]) -> list[str]:
 
 
 def matched_since(objects: Objects, cutoff: datetime) -> Iterator[list[str]]:
-    """The face ids that the audit log has recorded since `cutoff`, a file at a time."""
+    """The face ids that were matched since `cutoff`, a file at a time. Looking at a stored face is not seeing them."""
     for entry in list(objects.entries(PREFIX)):
         if entry.key >= f"{PREFIX}{cutoff:%Y-%m-%d}" and entry.key.endswith(".parquet"):
             rows = _read(objects, entry.key)
+            rows = rows.filter(~rows["shown"].fill_null(False).to_numpy())
             recent = rows["faces"].filter(rows["time"].to_numpy() >= np.datetime64(cutoff.replace(tzinfo=None)))
             yield recent.combine_chunks().flatten().unique().to_pylist()
 
@@ -112,6 +115,7 @@ def _write(objects: Objects, day: str, rows: pa.Table) -> None:
 
 def _read(objects: Objects, key: str) -> pa.Table:
     try:
-        return pq.ParquetFile(pa.BufferReader(objects.get(key))).read()
+        rows = pq.ParquetFile(pa.BufferReader(objects.get(key))).read()
+        return pa.concat_tables([AUDIT.empty_table(), rows], promote_options="default")
     except (pa.ArrowInvalid, OSError):
         raise GalleryError(f"{objects.uri}/{key} is damaged. Restore it from a backup, or delete it.") from None

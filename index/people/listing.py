@@ -1,6 +1,5 @@
 """Finding a person by id or name, and listing people and their photos."""
 
-import difflib
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,6 +14,7 @@ from index.search.filters import under_any
 from index.tables.keys import among, distinct, key_ranges, person_text, photo_keys
 from index.tables.parquet import ints, kept, nulls
 from index.tables.view import View
+from index.text import nearest_spellings
 from schemas.arrays import Ints
 from schemas.errors import NotFoundError
 from schemas.summaries import ListedPhoto, People, Person, Photos
@@ -31,7 +31,9 @@ def find_person(view: View, who: str) -> Person:
         return found
     if len(view.of_identities([who], [])):
         raise NotFoundError(f"The faces of {who!r} have not been grouped yet. Run `facedex group`.")
-    raise NotFoundError(f"The gallery has no person {who!r}. {_nearest(who, _names(view)) or 'See `facedex people`.'}")
+    raise NotFoundError(
+        f"The gallery has no person {who!r}. {nearest_spellings(who, _names(view)) or 'See `facedex people`.'}"
+    )
 
 
 def person_or_none(view: View, who: str) -> Person | None:
@@ -114,7 +116,9 @@ def require_identities(view: View, names: Sequence[str]) -> None:
 
 
 def no_identity(view: View, name: str, outcome: str = "") -> NotFoundError:
-    return NotFoundError(f"The gallery has no identity {name!r}{outcome}. {_nearest(name, _names(view))}".strip())
+    return NotFoundError(
+        f"The gallery has no identity {name!r}{outcome}. {nearest_spellings(name, _names(view))}".strip()
+    )
 
 
 def require_prefix(view: View, spellings: Sequence[str]) -> None:
@@ -127,7 +131,7 @@ def require_prefix(view: View, spellings: Sequence[str]) -> None:
     starts = {"/".join(path.split("/")[:depth]) for path in itertools.islice(paths, _MOST_SPELLINGS)}
     folder = typed.rstrip("/").rpartition("/")[0]  # a long shared start would make any two paths look alike
     siblings = [start for start in starts if start.startswith(f"{folder}/")]
-    advice = (_nearest(typed, siblings, len(folder)) if siblings else _nearest(typed, starts)) or (
+    advice = (nearest_spellings(typed, siblings, len(folder)) if siblings else nearest_spellings(typed, starts)) or (
         f"One starts with {min(starts)!r}." if starts else ""
     )
     raise NotFoundError(f"No photo of the gallery starts with {spellings[0]!r}. {advice}".strip())
@@ -157,11 +161,3 @@ def _names(view: View) -> Iterator[str]:
         name for rows in view.scan("faces", ["identity"]) for name in rows["identity"].drop_null().unique().to_pylist()
     )
     return itertools.islice(names, _MOST_SPELLINGS)
-
-
-def _nearest(typed: str, choices: Iterable[str], skipped: int = 0) -> str:
-    """A sentence that offers the nearest spellings, or "". The first `skipped` characters are not compared."""
-    by_form = {choice[skipped:].casefold(): choice for choice in choices}
-    form = typed[skipped:].casefold()
-    near = difflib.get_close_matches(form, by_form, 3) or sorted(each for each in by_form if form in each)[:3]
-    return f"Did you mean {' or '.join(repr(by_form[each]) for each in near)}?" if near else ""

@@ -4,6 +4,7 @@ import json
 import logging
 import time
 import uuid
+from collections.abc import Container
 from datetime import UTC, datetime
 
 from fastapi.exceptions import RequestValidationError
@@ -47,7 +48,11 @@ logger = logging.getLogger(__name__)
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, access: Access, metrics: Metrics, max_requests: int) -> None:
+    def __init__(
+        self, app: ASGIApp, access: Access, metrics: Metrics, max_requests: int, reading_posts: Container[str]
+    ) -> None:
+        """`reading_posts` has the paths to which a search key may POST. Any other POST needs an admin key."""
+        self._reading_posts = reading_posts
         self._app, self._access, self._metrics, self._most = app, access, metrics, max_requests
         self._requests = self._bytes = 0
 
@@ -80,8 +85,9 @@ class Gate:
         self._requests += guarded
         try:
             headers = Headers(scope=scope)
-            changes = scope["method"] not in ("GET", "HEAD", "POST") or scope["path"].startswith("/v1/events")
-            state["key"] = self._access.admit(headers, guarded, changes).name
+            method, path = scope["method"], scope["path"]
+            reads = method in ("GET", "HEAD") or (method == "POST" and path in self._reading_posts)
+            state["key"] = self._access.admit(headers, guarded, changes=not reads).name
             if guarded and self._requests > self._most:
                 raise _busy()
             if int(headers.get("content-length", 0)) > MAX_BODY:

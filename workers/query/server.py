@@ -10,6 +10,7 @@ import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse
+from fastapi.routing import APIRoute
 from fastapi.staticfiles import StaticFiles
 from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -24,7 +25,7 @@ from workers.query.access import Access
 from workers.query.batching import Worker
 from workers.query.gate import Gate, JsonLines, error_response
 from workers.query.live import LiveGallery
-from workers.query.routes import router
+from workers.query.routes import READS_ONLY, router
 from workers.query.sockets import listening, port_errors, url_of
 
 _CONSOLE = Path(__file__).with_name("console")
@@ -37,8 +38,11 @@ def serve(settings: Settings, announce: Callable[[str], None]) -> None:
     access = Access(settings)
     with listening(settings.host, settings.port) as listener, LiveGallery(settings) as gallery:
         worker = Worker(gallery, settings)
+        reading_posts = {
+            route.path for route in router.routes if isinstance(route, APIRoute) and READS_ONLY in route.tags
+        }
         config = uvicorn.Config(
-            Gate(application(worker), access, worker.metrics, settings.max_requests),
+            Gate(application(worker), access, worker.metrics, settings.max_requests, reading_posts),
             log_config=None,
             access_log=False,
             server_header=False,

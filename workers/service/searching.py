@@ -58,7 +58,6 @@ def search(
 ) -> SearchResults:
     """Search the gallery's newest snapshot from this process, for the photos or else the vectors."""
     view = View.latest(open_gallery(settings))
-    require_identities(view, asked.only.identities)
     with session.searcher(view, settings) as searcher:
         if vectors is not None:
             name, probes = given_vectors(vectors, view.snapshot.recipe.dimension)
@@ -69,9 +68,20 @@ def search(
             found = session.reader(view.snapshot.recipe, settings).read(photos)
             probes = vectors_in(found, view.snapshot.recipe.dimension)
             results = photo_results(names_of(photos), found, searcher.search(probes, *asked))
-    if asked.only.prefixes and not any(face.hits for result in results for face in result.faces):
-        require_prefix(view, asked.only.prefixes)
+    require_known(view, asked.only, [face for result in results for face in result.faces])
     return audited(results, partial(audit_command, view.objects, "search"))
+
+
+def require_known(view: View, only: Filter, answers: Sequence[FaceResult]) -> None:
+    """Raise for a name or prefix that the gallery lacks, so that a typing mistake does not pass for "no match".
+
+    A hit shows that its name and prefix exist, so most searches need no look-up.
+    """
+    if only.identities:
+        shown = {hit.identity for answer in answers for hit in answer.hits}
+        require_identities(view, [name for name in only.identities if name not in shown])
+    if only.prefixes and not any(answer.hits for answer in answers):
+        require_prefix(view, only.prefixes)
 
 
 def audited(results: list[QueryResult], audit: Audit) -> SearchResults:

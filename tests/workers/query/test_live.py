@@ -90,8 +90,10 @@ def test_keys_limits_staleness_and_a_clean_stop(gallery, tmp_path):
     with servers.query_worker(**{f"FACEDEX_{name}": value for name, value in settings.items()}) as (client, process):
         for wrong in ("", "Bearer", "Bearer s3cret", "Basic adm1n"):
             assert problem(client.get("/v1/status", headers={"authorization": wrong}))[0] == 401
-        for method, route in (("DELETE", "identities/b"), ("POST", "events")):
-            assert problem(client.request(method, f"/v1/{route}", **search))[0] == 403
+        paths = client.get("/openapi.json").json()["paths"] | {"/v1/a-later-route": ["post", "patch"]}
+        changing = [(method, path) for path, methods in paths.items() for method in methods if method != "get"]
+        allowed = {path for method, path in changing if client.request(method, path, **search).status_code != 403}
+        assert allowed == {"/v1/search", "/v1/identify", "/v1/search/vectors", "/v1/compare"}
         assert client.delete("/v1/identities/b", **admin).status_code == 200
         assert client.post("/v1/events", json={"photos": ["s3://b/k"]}, **admin).status_code == 202
         assert inbox.take(open_objects(gallery), 9)[1] == ["s3://b/k"]

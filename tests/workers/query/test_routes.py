@@ -1,14 +1,18 @@
+import base64
 import io
 import json
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
 from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
+from index.gallery.audit import matched_since
+from index.objects.opening import open_objects
 from schemas.api import MAX_BODY, NPY
 from tests import servers
 from tests.command import FACEDEX, contents, exported, refusal, result, result_of_process, start
@@ -36,6 +40,14 @@ def test_a_photo_gives_what_the_command_gives_however_it_is_sent(api, served):
     assert api.post("/v1/search?k=4&fpir=0.05", files={"image": ("probe.jpg", PROBE)}).json() == expected
     assert hits_in(api.post("/v1/search?k=4&fpir=0.05", content=PROBE)) == expected["results"][0]["faces"][0]["hits"]
     assert result("search", "probe.jpg", "--k", 4, "--fpir", 0.05, "--server", served.url) == expected
+    plain, wrapped, bare = (
+        base64.b64encode(PROBE),
+        base64.encodebytes(PROBE),
+        base64.urlsafe_b64encode(PROBE).strip(b"="),
+    )
+    for text in (plain, wrapped, bare, b"data:image/jpeg;base64," + plain):
+        reply = api.post("/v1/search?k=4&fpir=0.05", json={"image": text.decode()})
+        assert hits_in(reply) == expected["results"][0]["faces"][0]["hits"]
     assert [hit["identity"] for hit in hits_in(api.post("/v1/identify?k=9", content=PROBE))][:1] == ["p2"]
     assert len(hits_in(api.post("/v1/identify?k=9", content=PROBE))) == 4
     assert {hit["identity"] for hit in hits_in(api.post("/v1/search?identity=p1&identity=p3", content=PROBE))} == {
@@ -113,6 +125,17 @@ def test_faces_and_identities_can_be_looked_up(api, dlib):
         ("POST /v1/search", {"files": {"photo": PROBE}}, 400, "`image`"),
         ("POST /v1/search?k=1001", {"content": PROBE}, 422, "k"),
         ("POST /v1/search", {"content": b"P5 20000 20000 255 "}, 413, "pixels"),
+        ("POST /v1/search?identities=p1", {"content": PROBE}, 422, "Did you mean 'identity'"),
+        ("GET /v1/status?k=1", {}, 422, "It takes none"),
+        ("POST /v1/search?identity=p1&identity=P2", {"content": PROBE}, 404, "Did you mean 'p2'"),
+        ("POST /v1/search?prefix=/nowhere", {"content": PROBE}, 404, "No photo"),
+        ("POST /v1/search", {"content": b"Ana Lima/photo.jpg\n"}, 400, "--data-binary @"),
+        ("POST /v1/search", {"content": b"s3://photos/1"}, 400, "--data-binary @"),
+        ("POST /v1/compare", {"files": {"a": PROBE, "b": b"@photo"}}, 400, "--data-binary @"),
+        ("POST /v1/search", {"json": {"image": "photo.jpg"}}, 400, "not Base64"),
+        ("POST /v1/search", {"json": {"photo": "AAAA"}}, 422, "image"),
+        ("POST /v1/search", {"json": {"image": [0] * 99}}, 400, "BASE64"),
+        ("POST /v1/search/vectors", {"content": b'{"vectors":[[' + b"0," * 1_290_000}, 413, "10,000"),
         ("POST /v1/compare", {"content": PROBE}, 400, "`a` and `b`"),
         ("POST /v1/search/vectors", {"content": b"{"}, 422, "JSON"),
         ("POST /v1/search/vectors", {"json": {"vectors": [[1, 2]]}}, 400, "128"),
@@ -170,6 +193,21 @@ def test_a_search_is_audited_and_measured_and_its_probe_is_kept_nowhere(api, ser
         "snapshot_age_seconds",
     ):
         assert f"facedex_{expected}" in metrics
+
+
+def test_looking_at_a_face_is_audited_and_does_not_count_as_seeing_the_person(api, served):
+    face = api.get("/v1/identities/p3").json()["faces"][0]["face_id"]
+    rejected = api.get("/v1/rejections/blurry").json()["faces"][0]["face_id"]
+    routes = {f"faces/{face}": face, f"faces/{face}/crop": face, "identities/p3": face, "rejections/blurry": rejected}
+    asked = {api.get(f"/v1/{route}").headers["x-request-id"]: shown for route, shown in routes.items()}
+
+    def audited():
+        rows = (row for path in served.gallery.glob("audit/*/*.parquet") for row in pq.read_table(path).to_pylist())
+        return {row["request"] for row in rows if asked.get(row["request"]) in row["faces"]} == set(asked)
+
+    servers.wait_until(audited)
+    matched = matched_since(open_objects(str(served.gallery)), datetime(2000, 1, 1, tzinfo=UTC))
+    assert not any(rejected in ids for ids in matched)
 
 
 @pytest.mark.slow

@@ -48,7 +48,7 @@ function showHits(face) {
         { className: hit.match ? "match" : "" },
         thumbnail(hit),
         element("b", {}, `${hit.score.toFixed(3)} ${hit.match ? "match" : "no match"}`),
-        element("span", {}, hit.identity ?? "unlabelled"),
+        element("span", {}, hit.identity ?? (hit.person_name ? `${hit.person_name}?` : "unlabelled")),
         path(hit.photo),
         hit.copies ? element("small", {}, `and ${hit.copy_count} more of the same picture`) : null,
       ),
