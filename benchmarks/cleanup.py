@@ -83,7 +83,7 @@ def speed(original):
 
     with tempfile.TemporaryDirectory(dir=original.parent) as folder:
         gallery = shutil.copytree(original, Path(folder, "gallery"), copy_function=os.link)
-        show("first cleanup", "cleanup")
+        show("first cleanup, which groups", "cleanup")
         show("full reindex", "reindex", "--full")
         with Job(open_objects(str(gallery))) as job:
             faces = job.head.faces

@@ -198,7 +198,9 @@ class Gallery:
     ) -> LabelSummary: ...
 
     @overload
-    def label(self, *, face: str | Sequence[str], not_: str) -> LabelSummary: ...
+    def label(
+        self, *, not_: str, face: str | Sequence[str] | None = None, person: str | None = None
+    ) -> LabelSummary: ...
 
     @overload
     def label(self, *, rules: bool = False, forget: str | None = None) -> Rules: ...
@@ -221,9 +223,9 @@ class Gallery:
         if sum(map(bool, (face, identity, person, rules, forget))) != 1:
             raise UsageError("Give either --face ID, --person WHO, --identity OLD, --rules or --forget OLD.")
         if not_ is not None:
-            if not face or as_ is not None:
-                raise UsageError("--not WHO goes with --face, in place of --as.")
-            return labelling.take_out_of_person(self._settings(), _several(face), not_)
+            if not (face or person) or as_ is not None:
+                raise UsageError("--not WHO goes with --face or --person, in place of --as.")
+            return labelling.take_out_of_person(self._settings(), _several(face), person, not_)
         if (as_ is None) != bool(rules or forget):
             raise UsageError("--as NAME goes with --face, --person or --identity, and each of those needs it.")
         if as_ is None:

@@ -285,10 +285,6 @@ class Snapshot(Record):
         return self.rows_since(self.release.covers)
 
     @property
-    def all_grouped(self) -> bool:
-        return not self.rows_since(self.grouped.covers)
-
-    @property
     def copies(self) -> int:
         """How many live faces are not searched because another face stands for them."""
         return self.counts.get("faces.copies", 0)

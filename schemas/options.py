@@ -2,6 +2,8 @@
 
 from enum import StrEnum
 
+LABEL_WORDS = "folders", "embedded"  # any other value of --labels is the path of a file
+
 
 class Quality(StrEnum):
     OFF = "off"

@@ -43,6 +43,7 @@ class ImportSummary(BaseModel):
 class ExportSummary(BaseModel):
     file: str
     rows: int
+    all_grouped: bool | None = None  # with --person; if false, some of their faces may be missing
 
 
 class ReindexSummary(BaseModel):
@@ -93,6 +94,7 @@ class LabelSummary(BaseModel):
     faces_labelled: int
     faces_taken_out: int | None = None  # of a person, by --not
     people: list[Person] = []  # that the faces are in now
+    doubt: str | None = None  # if this merged people whose faces do not match, and how to undo that
     rule: str | None = None  # what a rename means for later ingests
 
 
@@ -127,6 +129,7 @@ class LikelyMerge(BaseModel):
 
     people: tuple[Person, Person]
     faces: tuple[str, str]  # one of each
+    photos: tuple[str, str]  # of those faces
     score: float
 
 
@@ -138,6 +141,7 @@ class CleanupSummary(BaseModel):
     duplicates_folded: int = 0
     deleted_photos_expired: int = 0
     identities_removed: int = 0
+    people_left_unnamed: list[Person] = []  # faces that were only grouped with a removed identity, and so stay
     retention_withheld: str | None = None  # why unseen identities were not erased
     files_merged: int = 0
     files_rewritten: int = 0

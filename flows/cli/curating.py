@@ -25,7 +25,8 @@ def label(
         str | None, Option(metavar="WHO", help="Name this person, by id or name. A name in use merges them.")
     ] = None,
     not_: Annotated[
-        str | None, Option("--not", metavar="WHO", help="Take the faces out of this person for good.")
+        str | None,
+        Option("--not", metavar="WHO", help="Take the faces, or a merged --person, out of this person for good."),
     ] = None,
     identity: Annotated[str | None, Option(metavar="OLD", help="Rename this identity, or merge it into NAME.")] = None,
     yes: Annotated[bool, Option("--yes", help="Merge two identities even though their faces do not match.")] = False,
@@ -80,7 +81,8 @@ def erase(
             "Nothing was erased.%s", " Add --yes to erase these faces." * bool(receipt.would_erase and not dry_run)
         )
     else:
-        logger.info("The erased faces are out of every answer. To purge their bytes now: facedex cleanup --grace 0s")
+        gone = "The erased faces are" if receipt.faces_erased else "What was erased is"
+        logger.info("%s out of every answer. To purge the stored bytes now: facedex cleanup --grace 0s", gone)
 
 
 def cleanup(
@@ -105,6 +107,8 @@ def cleanup(
         logger.info(
             "Erased faces are still in files that the grace time, a job or a query worker holds. Run this again later."
         )
+    if summary.people_left_unnamed:
+        logger.warning("Faces that were only grouped with a removed identity stay. See `facedex erase --person ID`.")
     require_retention_done(summary)
 
 

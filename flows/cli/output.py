@@ -9,14 +9,14 @@ if TYPE_CHECKING:
     from pydantic import BaseModel
 
     from schemas.results import Hit, Receipt, SearchResults
-    from schemas.summaries import DemoSummary, People, Rules
+    from schemas.summaries import CleanupSummary, DemoSummary, People, Rules
 
 _MOST_LISTED = 50
 
 
 def show(result: "BaseModel", as_json: bool) -> None:
     from schemas.results import Receipt, SearchResults
-    from schemas.summaries import DemoSummary, People, Photos, Rules
+    from schemas.summaries import CleanupSummary, DemoSummary, People, Photos, Rules
 
     if as_json:
         print(result.model_dump_json(ensure_ascii=True), flush=True)
@@ -28,6 +28,7 @@ def show(result: "BaseModel", as_json: bool) -> None:
         People: _people_lines,
         Photos: lambda found: (each.photo for each in found.photos),
         Receipt: _receipt_lines,
+        CleanupSummary: _cleanup_lines,
     }
     lines = writers.get(type(result), _figure_lines)(result)
     encoding = sys.stdout.encoding or "utf-8"
@@ -70,7 +71,7 @@ def _text(value: object) -> str:
     if isinstance(value, dict):
         return ", ".join(f"{name} {_text(each)}" for name, each in value.items() if each is not None)
     if isinstance(value, tuple):
-        return " and ".join(map(_text, value))
+        return " and ".join(value)
     return str(value)
 
 
@@ -126,6 +127,20 @@ def _receipt_lines(receipt: "Receipt") -> Iterator[str]:
         yield f"Check those, and then: {receipt.next_command}"
     shown_above = {"may_remain", "next_command", "preview", "likely_appearances"}
     yield from _figure_lines(receipt, shown_above)
+
+
+def _cleanup_lines(summary: "CleanupSummary") -> Iterator[str]:
+    yield from _figure_lines(summary, {"likely_merges"})
+    if summary.likely_merges:
+        yield "likely merges, to look at; `facedex label --person ID --as NAME` on both merges them"
+    lines = []
+    for merge in summary.likely_merges:
+        sides = zip(merge.people, merge.photos, strict=True)
+        shown = (
+            f"{person.person_id} ({person.name or '-'}, {person.photos:,} photo(s)) {photo}" for person, photo in sides
+        )
+        lines.append(f"  {merge.score:.3f}  {'  and  '.join(shown)}")
+    yield from _first_of(lines)
 
 
 def _rule_lines(rules: "Rules") -> Iterator[str]:

@@ -114,4 +114,7 @@ def export(
     json: Json = False,
 ) -> None:
     """Write the live faces, or photos, to one Parquet file."""
-    show(Gallery(gallery).export(file, photos=photos, person=person), json)
+    summary = Gallery(gallery).export(file, photos=photos, person=person)
+    show(summary, json)
+    if summary.all_grouped is False:
+        logger.warning(_NOT_ALL_GROUPED)

@@ -11,6 +11,7 @@ from typer import Option
 
 from flows.cli.options import DeviceFlag, GalleryFlag, Json, LabelsFlag, Model, QualityFlag, SourceArgument
 from flows.cli.output import show
+from schemas.options import LABEL_WORDS
 
 if TYPE_CHECKING:
     from index.sources.source import Source
@@ -107,7 +108,7 @@ def _prepared(
     with Job(objects) as job:
         adopt_settings(job, settings)
     labels = settings.labels
-    if labels and labels != "folders":
+    if labels and labels not in LABEL_WORDS:
         labels = os.path.abspath(os.path.expanduser(labels))
     lasting = {"gallery": objects.uri, "cache": settings.cache.absolute(), "labels": labels, "warm_actors": True}
     # The gallery has the model and the quality level now, and `migrate` may change the model.

@@ -78,9 +78,10 @@ def index_tail(objects: Objects) -> None:
 def group_new(job: Job, settings: Settings) -> int:
     """Group in this process, and count the faces. With grouping off, the people that there are still follow labels."""
     settle_labels(job)
-    if not settings.grouping or job.head.all_grouped:
+    new = job.head.rows_since(job.head.grouped.covers)
+    if not (settings.grouping and new):
         return 0
     from index.people.grouping import Grouper  # a run with nothing new need not load FAISS
 
-    with progress("faces grouped", job.head.rows_since(job.head.grouped.covers)) as advance:
+    with progress("faces grouped", new) as advance:
         return Grouper(job, map, advance=advance).group_new()

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from index.files import written_whole
-from index.people.listing import faces_of_person
+from index.people.listing import all_grouped, faces_of_person
 from index.tables.directory import Directory
 from index.tables.keys import photo_keys
 from index.tables.view import View
@@ -44,7 +44,7 @@ def export_table(view: View, table: TableName, path: Path, who: str | None = Non
                     count += len(rows)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {os.strerror(error.errno) if error.errno else error}.") from None
-    return ExportSummary(file=str(path), rows=count)
+    return ExportSummary(file=str(path), rows=count, all_grouped=None if who is None else all_grouped(view))
 
 
 def _rows_of_person(view: View, table: TableName, who: str) -> pa.Table:

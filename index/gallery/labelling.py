@@ -6,18 +6,18 @@ from collections import defaultdict
 import numpy as np
 
 from index.matching.matcher import Matcher
-from index.people.listing import faces_of_person, find_person, no_identity
+from index.people.listing import faces_of_person, find_person, no_identity, person_or_none
 from index.people.settling import settle_labels
 from index.sources.rules import redirect, rules_of
 from index.tables import copies
 from index.tables.draft import Draft
 from index.tables.job import Job
 from index.tables.keys import key_of, new_id
-from index.tables.records import PhotoRecord, Row
+from index.tables.records import PhotoRecord, Row, rows_of
 from index.tables.segments import Edit
 from index.tables.view import View
 from schemas.arrays import Floats
-from schemas.errors import NotFoundError, UnconfirmedError
+from schemas.errors import NotFoundError, UnconfirmedError, UsageError
 from schemas.summaries import LabelSummary, Rules
 
 _COMPARED = 500  # faces of each identity
@@ -48,6 +48,10 @@ def name_person(job: Job, who: str, name: str | None, confirmed: bool = False) -
     The most typical face gets the identity. The others are only vouched for: they stay guesses, but stay together.
     """
     old = find_person(job.view, who).name
+    if name and (other := person_or_none(job.view, name)) and other.name != name:  # an id was given as the name
+        if not other.name:
+            raise UsageError(f"{name} is the id of a person who has no name. To merge two people, give both one name.")
+        name = other.name
     if old and name:
         return rename_identity(job, old, name, confirmed)
 
@@ -58,11 +62,17 @@ def name_person(job: Job, who: str, name: str | None, confirmed: bool = False) -
             if (member := face.get("member")) and not (name and face["identity"]):
                 face["member"] = {**member, "name": name, "vouched": bool(name), "pending": True}
         labelled = [pair for pair in found if pair[1]["identity"]]
+        doubt = None
         if name:
-            labelled = _with_copies(draft, [_most_typical([face for _, face in found])["face_id"]])
+            faces = [face for _, face in found]
+            labelled = _with_copies(draft, [_most_typical(faces)["face_id"]])
+            theirs = rows_of(view.of_identities([name]), view.snapshot.recipe.dimension)
+            if mismatch := _mismatch(Matcher.of(view), who, faces, name, theirs):
+                undo = shlex.join(["facedex", "label", "--person", who, "--not", name])
+                doubt = f"They are merged, but {mismatch}. To undo that: {undo}"
         for record, face in labelled:
             record.name(face, name)
-        return draft.edit(), LabelSummary(identity=name, faces_labelled=len(labelled))
+        return draft.edit(), LabelSummary(identity=name, faces_labelled=len(labelled), doubt=doubt)
 
     summary = job.apply(plan)
     settle_labels(job)
@@ -76,12 +86,17 @@ def take_out(job: Job, ids: list[str], who: str) -> list[str]:
         draft, person = Draft(view), find_person(view, who)
         number, left = int(person.person_id, 16), []
         alone: dict[str, int] = defaultdict(new_id)  # for each face together with its copies
-        for record, face in _with_copies(draft, ids):
+        faces = _with_copies(draft, ids)
+        leaving = {face["face_id"] for _, face in faces}
+        roster = view.lookup("rosters", np.array([number]), ["face_id", "group"]).to_pylist()
+        staying = {number, *(row["group"] for row in roster if row["face_id"] not in leaving)}  # group ids
+        for record, face in faces:
             member = face.get("member") or {}
             if person.name and face["identity"] == person.name:
                 record.name(face, None)
             if member.get("person", number) == number:
-                fresh = alone[copies.group_of(face) or face["face_id"]]
+                whole = member and member["group"] not in staying  # as when a merge is undone, which restores the id
+                fresh = member["group"] if whole else alone[copies.group_of(face) or face["face_id"]]
                 left += [face["face_id"]] if member else []
                 member = {**member, "group": fresh, "person": fresh, "name": None, "vouched": False}
             apart = sorted({*(member.get("apart") or ()), number})
@@ -121,7 +136,8 @@ def rename_identity(job: Job, old: str, new: str, confirmed: bool = False) -> La
         faces = [face for record in records for face in record.faces if face["identity"] == old]
         if not confirmed and old != new:
             theirs = [face for record in draft.with_name(new) for face in record.faces if face["identity"] == new]
-            _require_alike(Matcher.of(view), old, faces, new, theirs)
+            if mismatch := _mismatch(Matcher.of(view), old, faces, new, theirs):
+                raise UnconfirmedError(f"Nothing was merged: {mismatch}. To correct one photo, use --face ID.")
         for face in faces:
             face["identity"] = new
         for record in records:
@@ -163,21 +179,17 @@ def forget_rule(job: Job, label: str) -> Rules:
     return rules_of(View(job.objects, job.head))
 
 
-def _require_alike(matcher: Matcher, old: str, faces: list[Row], new: str, theirs: list[Row]) -> None:
-    """Raise unless most of the old identity's faces match most of the new identity's.
+def _mismatch(matcher: Matcher, old: str, faces: list[Row], new: str, theirs: list[Row]) -> str | None:
+    """None if most of the old identity's faces match most of the new identity's, and otherwise how few do.
 
     One misfiled photo is therefore not enough for a merge.
     """
     a, b = _compared_vectors(faces), _compared_vectors(theirs)
     if not (len(a) and len(b)):
-        return
+        return None
     margins = a @ b.T - matcher.needed(a, b, _WRONG_MERGES, faces=1)
     matching = int((np.median(margins, axis=1) >= 0).sum())
-    if 2 * matching <= len(a):
-        raise UnconfirmedError(
-            f"Nothing was merged: only {matching} of {len(a)} faces of {old!r} match {new!r}. "
-            "To correct one photo, use --face ID."
-        )
+    return f"only {matching} of {len(a)} faces of {old!r} match {new!r}" if 2 * matching <= len(a) else None
 
 
 def _compared_vectors(faces: list[Row]) -> Floats:

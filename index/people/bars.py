@@ -53,12 +53,12 @@ class Bars:
         self._stranger_score = math.tanh(calibration.centre)
         self._odds = np.arange(1.0, _MOST_ODDS + 1)
         self._bars = np.array([_bar(snapshot, _RATE, odds) for odds in self._odds])
-        self._lowest = _bar(snapshot, _NEAR_MISS * _RATE, _MOST_ODDS)
+        self._near_bars = np.array([_bar(snapshot, _NEAR_MISS * _RATE, odds) for odds in self._odds])
 
     @property
     def least_score(self) -> float:
         """Two groups are compared only if a face of one has this score with a face of the other."""
-        return math.tanh(self._lowest)
+        return math.tanh(self._near_bars[-1])
 
     def judge(self, a: Groups, b: Groups, products: Floats) -> Verdicts:
         """`products` has the inner product of the sums of each pair."""
@@ -73,7 +73,8 @@ class Bars:
         strict = self._bars[0]
         lenient = np.minimum(likeness - bars, stretch(within) - (strict - _LOOSENESS))
         margins = np.maximum(stretch(between) - strict, lenient) - penalties
-        return Verdicts(stretch(between) - penalties, margins, likeness - penalties - np.float32(self._lowest))
+        near_bars = np.interp(np.maximum(a.sizes, b.sizes), self._odds, self._near_bars).astype(np.float32)
+        return Verdicts(stretch(between) - penalties, margins, likeness - penalties - near_bars)
 
     def _tightness(self, groups: Groups) -> Floats:
         """1 for identical faces, and near 0 for a group of many strangers."""

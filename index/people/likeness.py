@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import numpy as np
 
@@ -53,38 +53,36 @@ def grouped_with(searcher: Searcher, probe: Floats, matches: Sequence[str]) -> t
     return list(dict.fromkeys([*joined, *whole])), names
 
 
-def same_person_as(searcher: Searcher, person: int, fpir: float) -> tuple[list[str], list[Hit]]:
+def same_person_as(searcher: Searcher, people: Sequence[int], fpir: float) -> tuple[list[str], list[Hit]]:
     """The ids of a person's faces and of those that match them, and the searchable ones among both as hits.
 
     A match is left out if it is in a person of another name, or in a photo that shows this person already, or if a user
     has said that it is someone else.
     """
     roll = Roll(searcher.view)
-    roll.load(people=[person])
+    roll.load(people=people)
     own = [member.face_id for member in roll.members]
-    names = {None, *(member.name for member in roll.live.values())}
+    names = {None, *(member.name for member in roll.members)}
     probes = probes_among(stored_faces(searcher, own)[1])
     rate = fpir / max(1, len(probes))
     photos = {face[:16] for face in own}
     matches = [hit for hit in searcher.matches(probes, rate) if {hit.identity, hit.person_name} <= names]
     matches = [hit for hit in matches if hit.face_id[:16] not in photos]
     roll.load(faces=[hit.face_id for hit in matches])
-    opposed = {member.face_id for member in roll.live.values() if person in (member.apart or ())}
+    opposed = {member.face_id for member in roll.live.values() if set(people) & set(member.apart or ())}
     faces = own + [hit.face_id for hit in matches if hit.face_id not in opposed]
     return faces, sorted(as_hits(searcher, faces, probes, fpir), key=lambda hit: -hit.score)
 
 
-def deleted_matches(searcher: Searcher, probe: Floats, fpir: float) -> list[Hit]:
-    """The matching faces of the deleted photos that are still recoverable."""
-    snapshot, hits = searcher.snapshot, []
-    shown = ["face_id", "photo", "identity", "box"]
+def deleted_hits(searcher: Searcher, probes: Floats, fpir: float, grouped: Container[str] = ()) -> list[Hit]:
+    """The faces of deleted, still recoverable photos that match a probe or are among the `grouped` ids."""
+    hits, shown = [], ["face_id", "photo", "identity", "box"]
     for rows in searcher.view.scan("deleted_faces", [*shown, "embedding"]):
         rows = kept(rows, ~nulls(rows, "embedding"))
-        vectors = vectors_of(rows, snapshot.recipe.dimension)
-        scores = vectors @ probe
-        found = np.flatnonzero(scores >= searcher.matcher.needed(probe[None], vectors, fpir, snapshot.faces)[0])
-        for face, score in zip(rows.select(shown).take(found).to_pylist(), scores[found].tolist(), strict=True):
-            hits.append(Hit(**face, score=round(score, 6), match=True))
+        scores, matches = _judged(searcher, vectors_of(rows, searcher.snapshot.recipe.dimension), probes, fpir)
+        for face, score, match in zip(rows.select(shown).to_pylist(), scores, matches, strict=True):
+            if match or face["face_id"] in grouped:
+                hits.append(Hit(**face, score=score, match=match))
     return hits
 
 
@@ -96,11 +94,13 @@ def probes_among(vectors: Floats) -> Floats:
 def as_hits(searcher: Searcher, faces: Sequence[str], probes: Floats, fpir: float) -> list[Hit]:
     """The searchable faces among these, each with its best score against the probes."""
     rows, vectors = stored_faces(searcher, faces)
-    if not len(rows):
-        return []
-    scores = np.clip(probes @ vectors.T, -1, 1).astype(float)
-    matches = (scores >= searcher.matcher.needed(probes, vectors, fpir, searcher.snapshot.faces)).any(axis=0)
-    verdicts = zip(
-        searcher.shown(rows), scores.max(axis=0, initial=-1).round(6).tolist(), matches.tolist(), strict=True
-    )
+    verdicts = zip(searcher.shown(rows), *_judged(searcher, vectors, probes, fpir), strict=True)
     return [Hit(**face, score=score, match=match) for face, score, match in verdicts]
+
+
+def _judged(searcher: Searcher, vectors: Floats, probes: Floats, fpir: float) -> tuple[list[float], list[bool]]:
+    """Each vector's best score with any probe, or 0 if there is no probe, and whether it matches any."""
+    scores = np.clip(vectors @ probes.T, -1, 1).astype(float)
+    matches = scores >= searcher.matcher.needed(vectors, probes, fpir, searcher.snapshot.faces)
+    best = scores.max(axis=1) if len(probes) else np.zeros(len(vectors))
+    return best.round(6).tolist(), (matches.sum(axis=1) > 0).tolist()

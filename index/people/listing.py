@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from index.people.roll import followed
+from index.people.roll import followed, stored_people
 from index.search.filters import under_any
 from index.tables.keys import among, distinct, key_ranges, person_text, photo_keys
 from index.tables.parquet import ints, kept, nulls
@@ -37,11 +37,42 @@ def find_person(view: View, who: str) -> Person:
 
 
 def person_or_none(view: View, who: str) -> Person | None:
-    if re.fullmatch("[0-7][0-9a-f]{15}", who.lower()):
-        by_id = described(view, np.array(list(followed(view, [int(who, 16)]).values())))
-        if by_id:
-            return by_id[0]
+    if by_id := described(view, np.array(_ids_meant(view, who), np.int64)):
+        return by_id[0]
     return next((person for person in described(view, view.people_named([who])) if person.name == who), None)
+
+
+def ids_of(view: View, who: str) -> tuple[list[int], str | None]:
+    """The ids and the name that WHO means for an erasure. Someone whose photos are all deleted still counts."""
+    person = person_or_none(view, who)
+    name = person.name if person else None
+    ids = [int(person.person_id, 16)] if person else []
+    if not person:
+        ids = [number for number in _ids_meant(view, who) if len(view.lookup("rosters", np.array([number]), []))]
+        names = view.lookup("rosters", np.array(ids, np.int64), ["name"])["name"].drop_null().unique().to_pylist()
+        name = (names[0] if len(names) == 1 else None) if ids else who
+    if name:
+        rosters = view.lookup("rosters", view.people_named([name]), ["name"])
+        holders = distinct(ints(rosters.filter(pc.field("name") == name), "key"))
+        others = {int(each.person_id, 16) for each in described(view, holders) if each.name not in (None, name)}
+        ids += [number for number in holders.tolist() if number not in others]
+    return list(dict.fromkeys(ids)), name
+
+
+def group_with_id(view: View, who: str) -> list[str]:
+    """The live faces of the group that had this id as a person, before it was merged into another."""
+    rosters = view.lookup("rosters", np.array(_ids_meant(view, who), np.int64), ["face_id", "group", "deleted"])
+    rows = (row for row in rosters.to_pylist() if not row["deleted"] and row["group"] != row["key"])
+    faces = [row["face_id"] for row in rows if person_text(row["group"]) == who.lower()]
+    if not faces:
+        raise NotFoundError(f"{who!r} is not the id of someone who was merged. Take single faces out with --face.")
+    return faces
+
+
+def all_grouped(view: View) -> bool:
+    """Whether no face waits for a person. A relabelled face is stored anew, but has its person already."""
+    parts = view.searchable(view.stretches(view.snapshot.grouped.covers), ["face_id"])
+    return all(stored_people(view, rows["face_id"]).all() for rows in parts)
 
 
 def described(view: View, people: Ints) -> list[Person]:
@@ -69,7 +100,7 @@ def list_people(view: View, limit: int | None = None, unnamed: bool = False) -> 
             people = kept(people, nulls(people, "name"))
         total += len(people)
         best = [pa.concat_tables([*best, people]).sort_by(_MOST_PHOTOGRAPHED)[:limit]]
-    return People(total=total, people=_records(best[0]) if best else [], all_grouped=view.snapshot.all_grouped)
+    return People(total=total, people=_records(best[0]) if best else [], all_grouped=all_grouped(view))
 
 
 def list_photos(
@@ -104,15 +135,18 @@ def list_photos(
     )
     if prefixes and not listed:
         require_prefix(view, prefixes)
-    return Photos(photos=[ListedPhoto(**row) for row in listed], undated=undated, all_grouped=view.snapshot.all_grouped)
+    return Photos(photos=[ListedPhoto(**row) for row in listed], undated=undated, all_grouped=all_grouped(view))
 
 
 def require_identities(view: View, names: Sequence[str]) -> None:
     """Raise for the first name that no face has."""
     known = set(view.of_identities(names, [])["identity"].to_pylist()) if names else set()
     for name in names:
-        if name not in known:
-            raise no_identity(view, name)
+        if name in known:
+            continue
+        if (person := person_or_none(view, name)) and person.name == name:
+            raise NotFoundError(f"A person is named {name!r}, but no face has that label. Label one with --face.")
+        raise no_identity(view, name)
 
 
 def no_identity(view: View, name: str, outcome: str = "") -> NotFoundError:
@@ -137,6 +171,12 @@ def require_prefix(view: View, spellings: Sequence[str]) -> None:
     raise NotFoundError(f"No photo of the gallery starts with {spellings[0]!r}. {advice}".strip())
 
 
+def _ids_meant(view: View, who: str) -> list[int]:
+    """The id that WHO leads to now, if WHO has the form of an id."""
+    is_id = re.fullmatch("[0-7][0-9a-f]{15}", who.lower())
+    return list(followed(view, [int(who, 16)]).values()) if is_id else []
+
+
 def _counted(rosters: pa.Table) -> pa.Table:
     """The `key`, `name`, `faces` and `photos` of each person among these rows."""
     rows = kept(rosters, ~rosters["deleted"].to_numpy())
@@ -157,7 +197,9 @@ def _records(people: pa.Table) -> list[Person]:
 
 
 def _names(view: View) -> Iterator[str]:
-    names = (
-        name for rows in view.scan("faces", ["identity"]) for name in rows["identity"].drop_null().unique().to_pylist()
-    )
+    """The names of people, or in a gallery that has no people yet, of identities."""
+    parts = (rows["name"] for rows in view.scan("rosters", ["name"]))
+    if not view.snapshot.table("rosters"):
+        parts = (rows["identity"] for rows in view.scan("faces", ["identity"]))
+    names = (name for part in parts for name in part.drop_null().unique().to_pylist())
     return itertools.islice(names, _MOST_SPELLINGS)

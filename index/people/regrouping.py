@@ -65,9 +65,15 @@ class Batch:
         self._wanted.update(seed for seed, is_readable in zip(seeds, readable, strict=True) if is_readable or seed.name)
         if afresh:
             self._loose = {seed for seed in seeds if not seed.name}
+            for member in self._loose:
+                member.pending = True  # so that its group stays in a person only by a name
         for face in faces.select(["face_id", "copies"]).drop_null().to_pylist():
             self._copies.update((copy["face_id"], face["face_id"]) for copy in face["copies"])
         self.roll.load(faces=list(self._copies))
+        for face, representative in self._copies.items():  # what a user said of a copy holds for the face
+            copy, original = self.roll.live.get(face), self.roll.live[representative]
+            if copy and (copy.apart or original.apart):
+                copy.apart = original.apart = sorted({*(copy.apart or ()), *(original.apart or ())})
         self._add_clusters([seed.face_id for seed in seeds], vectors)
         numbers = np.array([self._cluster_of[seed] for seed in seeds], np.int64)
         self._merge(numbers, pairs)

@@ -56,10 +56,14 @@ def settle(roll: Roll, clusters: Iterable[list[Member]]) -> None:
     for group in groups:
         if group.id != group.person and group.id in in_use:
             group.id = new_id()  # a group that leaves its person takes its own id as its person's, so that must be free
+        taken_out = []
         for member in group.members:
             member.group, member.person, member.pending = group.id, group.person, False
-            if member.apart:
-                _keep_apart(member, roll.successors)
+            if member.apart and _must_leave(member, roll.successors):
+                taken_out.append(member)
+        elsewhere = new_id() if taken_out else 0
+        for member in taken_out:
+            member.group = member.person = elsewhere
 
 
 def _pending(view: View) -> list[str]:
@@ -104,7 +108,11 @@ def _give_ids(groups: list[_Group]) -> None:
 
 
 def _give_people(groups: list[_Group]) -> None:
-    """A name keeps its person, or else takes that of its largest group. Nameless groups leave a named person."""
+    """A name keeps its person, or else takes that of its largest group.
+
+    A nameless group leaves a named person. It leaves a nameless one too, unless the name went by an erasure: one id
+    then has to reach all that is left.
+    """
     named = sorted((group for group in groups if group.name), key=lambda group: -len(group.members))
     settled = Counter(
         (group.name, member.person)
@@ -126,7 +134,7 @@ def _give_people(groups: list[_Group]) -> None:
             if group.name not in people:
                 people[group.name] = new_id()
             group.person = people[group.name]
-        elif group.home and group.home not in taken:
+        elif group.home and group.home not in taken and not any(member.pending for member in group.members):
             group.person = group.home
         else:
             group.person = group.id = new_id() if group.id in taken else group.id
@@ -138,11 +146,10 @@ def _successors(groups: list[_Group]) -> dict[int, int]:
     return dict(move for move, _ in reversed(moves.most_common()))
 
 
-def _keep_apart(member: Member, successors: dict[int, int]) -> None:
-    """Take a face out of a person that it is not. A name that puts it there was given later, and wins."""
+def _must_leave(member: Member, successors: dict[int, int]) -> bool:
+    """Whether a face is in a person that it is not. A name that puts it there was given later, and wins."""
     apart = {successors.get(person, person) for person in member.apart or ()}
     if member.name:
         apart.discard(member.person)
-    elif member.person in apart:
-        member.group = member.person = new_id()
     member.apart = sorted(apart) or None
+    return member.person in apart

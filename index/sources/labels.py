@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from index.text import accent_forms, composed, read_text
 from schemas.errors import InputError
+from schemas.options import LABEL_WORDS
 
 MAX_FILE_BYTES = 1 << 30
 _HEADER_WITHIN = 20  # lines
@@ -36,7 +37,7 @@ class Labels:
         self.embedded = spec == "embedded"
         self._rows: dict[str, _CsvRow] = {}  # by the photo's full path or URI, in NFC
         self._matched: set[int] = set()  # line numbers
-        if spec and not (self._by_folder or self.embedded):
+        if spec and spec not in LABEL_WORDS:
             self._load(Path(spec).expanduser())
 
     def of(self, key: str) -> str | None:

@@ -72,8 +72,7 @@ def _steps(
     with Job(objects) as job:
         summary.deleted_photos_expired += expire_deleted(job, settings.recovery)
         if settings.unseen_for is not None:
-            removed, summary.retention_withheld = erase_unseen(job, settings.unseen_for, confirmed)
-            summary.identities_removed += removed
+            erase_unseen(job, settings.unseen_for, confirmed, summary)
         # A crowd's centre is a mean of ten faces, which may have included a face that has since been erased.
         last = job.head.calibration
         erased_since = last is not None and last.erased < job.head.erased

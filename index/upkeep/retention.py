@@ -8,11 +8,13 @@ import numpy as np
 from index.gallery.audit import AuditLog, matched_since
 from index.gallery.erasure import Target, erase
 from index.parallel import in_parts
+from index.people.listing import described
 from index.tables.job import Job
 from index.tables.keys import among, distinct, keys_of
 from index.tables.parquet import kept, nulls
 from index.tables.view import View
 from schemas.errors import UnconfirmedError
+from schemas.summaries import CleanupSummary
 
 _IDENTITIES_AT_ONCE = 1000
 _SUSPECT_SHARE, _SUSPECT_COUNT = 0.2, 5  # exceeding both suggests a wrong clock or a lost audit log
@@ -26,20 +28,21 @@ class Unseen(NamedTuple):
     cutoff: datetime
 
 
-def erase_unseen(job: Job, unseen_for: timedelta, confirmed: bool) -> tuple[int, str | None]:
-    """Erase the unseen identities. Returns how many were erased, and the reason if any were kept."""
+def erase_unseen(job: Job, unseen_for: timedelta, confirmed: bool, summary: CleanupSummary) -> None:
+    """Erase the unseen identities, and add the outcome to the summary. Faces that are only grouped with them stay."""
     job.refresh()
     unseen = unseen_identities(job.view, unseen_for)
     count = len(unseen.identities)
     if not confirmed and count > max(_SUSPECT_COUNT, _SUSPECT_SHARE * (count + unseen.others)):
-        return 0, (
+        summary.retention_withheld = (
             f"{count:,} of {count + unseen.others:,} identities have not been seen since "
             f"{unseen.cutoff:%Y-%m-%d %H:%M} UTC. That is over a fifth, so none was erased."
         )
+        return
 
     audit = AuditLog(job.objects)
     expendable = frozenset(unseen.identities)
-    removed = shared = 0
+    shared, people = 0, []
     waiting = list(in_parts(unseen.identities, _IDENTITIES_AT_ONCE))
     while waiting:
         names = waiting.pop()
@@ -55,9 +58,12 @@ def erase_unseen(job: Job, unseen_for: timedelta, confirmed: bool) -> tuple[int,
             continue
         audit.record("cleanup", "--unseen-for", (face["face_id"] for face in erased.faces))
         audit.flush()
-        removed += len(expendable & {face["identity"] for face in erased.faces})
+        summary.identities_removed += len(expendable & {face["identity"] for face in erased.faces})
+        people += [face["member"]["person"] for face in erased.faces if face.get("member")]
     kept_because = f"{shared:,} unseen identities were kept, since others who were seen have copies of their photos."
-    return removed, kept_because if shared else None
+    summary.retention_withheld = kept_because if shared else None
+    left = described(View(job.objects, job.head), np.array(people, np.int64))
+    summary.people_left_unnamed += [person for person in left if not person.name]
 
 
 def unseen_identities(view: View, unseen_for: timedelta) -> Unseen:

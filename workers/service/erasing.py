@@ -13,13 +13,14 @@ from index.gallery.audit import audit_command
 from index.gallery.erasure import Erased, Target
 from index.objects.interface import Objects
 from index.objects.opening import open_gallery
-from index.people.likeness import as_hits, deleted_matches, grouped_with, probes_among, same_person_as
-from index.people.listing import find_person, no_identity, person_or_none
+from index.people.likeness import as_hits, deleted_hits, grouped_with, probes_among, same_person_as
+from index.people.listing import find_person, ids_of, no_identity
 from index.people.roll import Roll
 from index.search.filters import Filter
 from index.search.searcher import Searcher
 from index.sources.labels import identity_name
 from index.tables.job import Job
+from index.tables.keys import person_text
 from index.tables.view import View
 from schemas.errors import FacedexError, NotFoundError, UnconfirmedError
 from schemas.results import Appearance, Hit, Receipt
@@ -28,7 +29,7 @@ from workers.service.searching import Audit, main_vectors, names_of, stored_spel
 from workers.service.session import Session
 
 _DOUBTFUL_PROBES = 4  # what may remain is listed with at most this many times the usual share of false alarms
-_MOST_IN_A_COMMAND = 50  # face ids
+_MOST_IN_A_COMMAND = 50  # face ids, or people
 
 logger = logging.getLogger(__name__)
 
@@ -68,28 +69,27 @@ def erase_here(session: Session, settings: Settings, request: Request) -> Receip
 
     view, likely = View.latest(objects), list[Hit]()
     target = target_of(request.identity, request.photo, request.faces, request.confirmed)
-    person = person_or_none(view, target.identities[0]) if target.identities else None
+    has_person = bool(target.identities and ids_of(view, target.identities[0])[0])
+    place = ["--gallery", objects.uri]
     if request.like:
         with newest() as searcher:
             target, likely = _like(session, settings, searcher, request.like)
-    elif request.person or (person and request.confirmed):
+    elif request.person or (has_person and request.confirmed):
         with newest() as searcher:
             target, likely = _whole_person(
                 searcher, identity_name(request.person or target.identities[0]), settings.fpir
             )
 
     if request.is_preview or (request.like and not target.faces):
-        receipt = _preview(view, target, request, likely)
+        receipt = _preview(view, target, request, likely, place)
     else:
         try:
-            receipt = erase(objects, target, settings.fpir, partial(audit_command, objects, "erase"), newest)
+            receipt = erase(objects, target, settings.fpir, partial(audit_command, objects, "erase"), newest, place)
         except UnconfirmedError as error:
-            if not person:
+            if not has_person:
                 raise
             raise UnconfirmedError(f"{error} --yes also erases all that is grouped with them: see --dry-run.") from None
         receipt.faces_not_found = sorted(set(request.faces) - set(receipt.face_ids))
-    if receipt.next_command:
-        receipt.next_command += f" --gallery {shlex.quote(objects.uri)}"
     return receipt
 
 
@@ -99,10 +99,14 @@ def erase(
     fpir: float,
     audit: Audit,
     searcher_after: Callable[[], AbstractContextManager[Searcher]],
+    place: Sequence[str] = (),
 ) -> Receipt:
-    """`searcher_after` opens a snapshot that has the erasure, in which the person's other faces are looked for."""
+    """`searcher_after` opens a snapshot that has the erasure, in which the person's other faces are looked for.
+
+    `place` has the flags that name the gallery in the receipt's command.
+    """
     with Job(objects) as job:
-        people = [person for name in target.identities if (person := person_or_none(job.view, name))]
+        named = [person for name in target.identities for person in ids_of(job.view, name)[0]]
         erased = erasure.erase(job, target)
         _require_found(job.view, target, erased)
     receipt = _receipt(erased)
@@ -110,7 +114,7 @@ def erase(
     try:
         with searcher_after() as searcher:
             if searcher.snapshot.fingerprint == job.head.fingerprint:  # a new model may still be loading
-                _add_remains(receipt, erased, [int(each.person_id, 16) for each in people], searcher, fpir)
+                _add_remains(receipt, erased, named, searcher, fpir, place)
     except FacedexError as error:
         logger.warning("The erasure is done, but other appearances were not looked for. %s", error)
     return receipt
@@ -118,9 +122,11 @@ def erase(
 
 def _whole_person(searcher: Searcher, who: str, fpir: float) -> tuple[Target, list[Hit]]:
     """A person's name, every face of their groups, and the other faces that match those."""
-    person = find_person(searcher.view, who)
-    faces, hits = same_person_as(searcher, int(person.person_id, 16), fpir)
-    return Target([person.name] if person.name else [], faces=faces, confirmed=True), hits
+    people, name = ids_of(searcher.view, who)
+    if not people:
+        find_person(searcher.view, who)  # raises, and offers near spellings
+    faces, hits = same_person_as(searcher, people, fpir)
+    return Target([name] if name else [], faces=faces, confirmed=True), hits
 
 
 def _like(
@@ -137,7 +143,7 @@ def _like(
     for probe in probes:
         matches = searcher.matches(probe[None], settings.fpir, Filter(exhaustive=True))
         members, whole = grouped_with(searcher, probe, [hit.face_id for hit in matches])
-        hits |= {hit.face_id: hit for hit in deleted_matches(searcher, probe, settings.fpir)}
+        hits |= {hit.face_id: hit for hit in deleted_hits(searcher, probe[None], settings.fpir)}
         faces |= dict.fromkeys([hit.face_id for hit in matches] + [member.face_id for member in members])
         names |= whole
     likely = sorted(
@@ -146,7 +152,7 @@ def _like(
     return Target(sorted(names), faces=list({**faces, **hits}), confirmed=True), likely
 
 
-def _preview(view: View, target: Target, request: Request, likely: list[Hit]) -> Receipt:
+def _preview(view: View, target: Target, request: Request, likely: list[Hit], place: Sequence[str]) -> Receipt:
     erased = erasure.rehearse(view, target)
     if not request.like:
         _require_found(view, target, erased)
@@ -155,7 +161,7 @@ def _preview(view: View, target: Target, request: Request, likely: list[Hit]) ->
     flags |= {"--face": list(request.faces), "--like": list(names_of(request.like))}
     words = [word for flag, values in flags.items() for value in values if value for word in (flag, value)]
     confirms = request.confirmed or request.person or request.like
-    command = shlex.join(["facedex", "erase", *words, *(["--yes"] if confirms else [])])
+    command = shlex.join(["facedex", "erase", *words, *(["--yes"] if confirms else []), *place])
     shown = {"would_erase": faces, "likely_appearances": likely, "next_command": command if faces else None}
     receipt = _receipt(erased).model_copy(update={"preview": True, "faces_erased": 0, "face_ids": [], **shown})
     receipt.faces_not_found = sorted(set(request.faces) - {face.face_id for face in faces})
@@ -182,7 +188,9 @@ def _require_found(view: View, target: Target, erased: Erased) -> None:
     raise NotFoundError(f"The gallery has no {described}, so nothing was erased.")
 
 
-def _add_remains(receipt: Receipt, erased: Erased, named: list[int], searcher: Searcher, fpir: float) -> None:
+def _add_remains(
+    receipt: Receipt, erased: Erased, named: list[int], searcher: Searcher, fpir: float, place: Sequence[str]
+) -> None:
     """List the faces that were grouped with the erased faces or match them, and the command that erases those.
 
     `named` has the people who had the erased names.
@@ -191,15 +199,18 @@ def _add_remains(receipt: Receipt, erased: Erased, named: list[int], searcher: S
     roll.load(people=[*named, *(face["member"]["person"] for face in erased.faces if face.get("member"))])
     probes = probes_among(erased.vectors(searcher.snapshot.recipe.dimension))
     hits = {hit.face_id: hit for hit in as_hits(searcher, list(roll.live), probes, fpir)}
-    grouped = {hit.person_id for hit in hits.values()}
-    for hit in searcher.matches(probes, fpir / max(1, len(probes) / _DOUBTFUL_PROBES)):
+    rate = fpir / max(1, len(probes) / _DOUBTFUL_PROBES)
+    grouped = {member.face_id: member.person for member in roll.members}
+    for hit in (*searcher.matches(probes, rate), *deleted_hits(searcher, probes, rate, grouped)):
         hits[hit.face_id] = hit
     receipt.likely_appearances = sorted(hits.values(), key=lambda hit: -hit.score)
     receipt.may_remain = len(hits)
-    if len(grouped) == 1 and named:
-        receipt.next_command = f"facedex erase --person {grouped.pop()} --yes"
-    elif len(grouped) == 1:  # no name was erased, so the whole person may not be meant: this previews first
-        receipt.next_command = f"facedex erase --person {grouped.pop()}"
-    elif hits and not grouped:
-        faces = (f"--face {hit.face_id}" for hit in receipt.likely_appearances[:_MOST_IN_A_COMMAND])
-        receipt.next_command = f"facedex erase {' '.join(faces)}"
+    # Only an erased name says that a whole person was meant. For any other person, the command previews first.
+    people = dict.fromkeys(grouped[hit.face_id] for hit in receipt.likely_appearances if hit.face_id in grouped)
+    commands = [["--person", person_text(person), *["--yes"] * (person in named)] for person in people]
+    if hits and not people:  # otherwise the receipts of those commands list what is left
+        commands = [
+            [word for hit in receipt.likely_appearances[:_MOST_IN_A_COMMAND] for word in ("--face", hit.face_id)]
+        ]
+    lines = (shlex.join(["facedex", "erase", *flags, *place]) for flags in commands[:_MOST_IN_A_COMMAND])
+    receipt.next_command = "; ".join(lines) or None

@@ -2,7 +2,7 @@
 
 from index.gallery.labelling import forget_rule, label_faces, name_person, rename_identity, take_out
 from index.objects.opening import open_gallery
-from index.people.listing import described, faces_of_person, person_or_none
+from index.people.listing import described, faces_of_person, group_with_id, person_or_none
 from index.sources.labels import identity_name
 from index.sources.rules import rules_of
 from index.tables.directory import Directory
@@ -26,11 +26,12 @@ def name_whole_person(settings: Settings, who: str, name: str, confirmed: bool) 
         return _with_people(job, name_person(job, identity_name(who), identity_name(name) or None, confirmed), faces)
 
 
-def take_out_of_person(settings: Settings, faces: list[str], who: str) -> LabelSummary:
-    """The faces then join whichever other person they fit."""
+def take_out_of_person(settings: Settings, faces: list[str], merged: str | None, who: str) -> LabelSummary:
+    """Take out the faces, or the group that had the id `merged`. They then join whichever other person they fit."""
     with Job(open_gallery(settings)) as job:
+        faces = group_with_id(job.view, identity_name(merged)) if merged else faces
         taken_out = take_out(job, faces, identity_name(who))
-        if taken_out and settings.grouping:
+        if taken_out and settings.grouping and not merged:
             from index.people.grouping import Grouper  # loads FAISS
 
             Grouper(job, map).regroup(taken_out)

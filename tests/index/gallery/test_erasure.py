@@ -13,6 +13,7 @@ from index.objects.opening import open_objects
 from index.search.shard import OpenShard
 from index.tables.job import Job
 from index.upkeep.retention import erase_unseen
+from schemas.summaries import CleanupSummary
 from tests import servers
 from tests.command import contents, exported, hits, identities, refusal, result
 from tests.galleries import NAME, add, build, create, random_vectors, searcher, traces, vector_file, view_of
@@ -134,7 +135,8 @@ def test_retention_spares_the_photos_that_someone_who_was_seen_has_too(photos, g
     time.sleep(0.2)
     result("ingest", photos, "--labels", "folders")
     with Job(open_objects(gallery)) as job:
-        removed, withheld = erase_unseen(job, timedelta(seconds=time.time() - cutoff), confirmed=False)
+        erase_unseen(job, timedelta(seconds=time.time() - cutoff), False, summary := CleanupSummary())
+    removed, withheld = summary.identities_removed, summary.retention_withheld
     assert (removed, withheld.startswith("1 unseen")) == (1, True)
     assert {name for _, name in identities()} == {"p1", "p2"}
 

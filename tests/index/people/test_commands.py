@@ -229,3 +229,64 @@ def test_photos_that_were_stored_without_dates_get_them_with_no_embedding(archiv
     assert listed("--after", "2000") == []
     assert result("ingest", archive)["photos_embedded"] == 0
     assert (exported("--photos"), exported()) == before
+
+
+@pytest.mark.parametrize("flags", [["--person", NAME, "--yes"], ["--identity", NAME, "--yes"], ["--identity", NAME]])
+def test_an_erasure_reaches_a_person_whose_photos_are_all_deleted(archive, gallery, flags):
+    result("label", "--person", ids()[0], "--as", NAME)
+    vectors = [face["embedding"] for face in exported("--person", NAME)]
+    shutil.rmtree(archive / "p2")
+    (archive / "both.jpg").unlink()
+    result("ingest", archive)
+    receipt = result("erase", *flags)
+    if "--yes" not in flags:
+        assert receipt["may_remain"] == 5
+        carry_out(receipt["next_command"])
+    result("cleanup", "--grace", "0s")
+    assert traces(contents(gallery), vectors) == []
+
+
+def test_a_face_that_was_taken_out_stays_out_when_a_later_copy_stands_for_it(archive):
+    first = ids()[0]
+    face = face_in("p2/2.jpg")
+    result("label", "--face", face, "--not", first)
+    for quality in (90, 93, 97, 99):
+        (archive / f"copy-{quality}.jpg").write_bytes(encoded(portrait(2, 2), quality=quality))
+    result("ingest", archive)
+    assert result("cleanup")["duplicates_folded"] == 4
+    assert next(each["copy_of"] for each in exported() if each["face_id"] == face)
+    result("group", "--full")
+    assert listed("--person", first) == ["p2/1.jpg", "p2/3.jpg", "p2/4.jpg", "p2/5.jpg", "archive/both.jpg"]
+    assert len(ids()) == 3
+
+
+@pytest.mark.parametrize("undo", ["as the doubt says", "by taking the name away"])
+def test_a_doubtful_merge_says_so_and_undoing_it_restores_both_ids(archive, undo):
+    first, second = ids()
+    before = [listed("--person", person) for person in (first, second)]
+    assert "no name" in refusal("label", "--person", second, "--as", first, status=2)
+    assert result("label", "--person", first, "--as", "Ana")["doubt"] is None
+    assert result("people")["all_grouped"]
+    doubt = result("label", "--person", second, "--as", first)["doubt"]
+    assert ids() == [first]
+    if undo == "as the doubt says":
+        carry_out(doubt.partition("undo that: ")[2])
+    else:
+        result("label", "--person", "Ana", "--as", "")
+    assert [listed("--person", person) for person in (first, second)] == before
+
+
+def test_retention_says_which_grouped_faces_it_left(archive):
+    first = ids()[0]
+    result("label", "--person", first, "--as", "Ana")
+    summary = result("cleanup", "--unseen-for", "0s")
+    assert summary["identities_removed"] == 1
+    assert summary["people_left_unnamed"] == [{"person_id": first, "name": None, "faces": 5, "photos": 5}]
+
+
+def test_an_export_and_a_listing_warn_of_faces_that_wait_to_be_grouped(archive, monkeypatch):
+    monkeypatch.setenv("FACEDEX_GROUPING", "off")
+    save(portrait(2, 8), archive / "later.jpg")
+    result("ingest", archive)
+    for command in (["export", "a.parquet", "--person", ids()[0]], ["photos", "--person", ids()[0]], ["people"]):
+        assert "not been grouped" in run(*command).errors
