@@ -242,6 +242,7 @@ def test_up_keeps_a_folder_searchable_through_kills_and_stops_what_it_started(dl
         servers.wait_until(lambda: named(1) == ["p1"], 120)
         save(portrait(2), photos / "p2/1.jpg")
         servers.wait_until(lambda: named(2) == ["p2"])
+        servers.wait_until(lambda: {person["name"] for person in result("people")["people"]} == {"p1", "p2"})
         (photos / "p2/1.jpg").unlink()
         servers.wait_until(lambda: named(2) == [])
 

@@ -56,6 +56,16 @@ def test_a_task_that_always_kills_its_worker_is_a_clear_error(cluster):
         run(os._exit, [1])
 
 
+def test_grouping_searches_on_the_cluster(cluster, gallery, monkeypatch):
+    monkeypatch.setattr("flows.group._WORTH_A_CLUSTER", 1)
+    monkeypatch.setattr("index.search.scatter._QUERIES_A_TASK", 150)
+    monkeypatch.setattr("index.search.searcher.ShardSet", None)  # so that this process cannot search
+    add(objects := create(gallery, 256), Faces(256).block(0, 400)[1])
+    build(objects)
+    summary = result("group")
+    assert (summary["faces_grouped"], summary["people"]) == (400, pytest.approx(100, abs=4))
+
+
 @pytest.mark.slow
 def test_shards_are_built_and_searched_across_nodes_even_as_one_is_killed(cluster, gallery):
     faces = Faces(128)

@@ -169,6 +169,7 @@ def test_a_gallery_migrates_under_load_and_keeps_ids_labels_and_erasures(no_ray,
     assert [(face["face_id"], face["identity"]) for face in after] == [
         (face["face_id"], name) for face, name in zip(before, ["Ana", "p1", "Bo", "Bo"], strict=False)
     ]
+    assert [face["person_id"] for face in after] == [face["person_id"] for face in before[:4]]
     assert traces(contents("gallery"), [face["embedding"] for face in before]) == []
 
     Path("deleted.jpg").rename(photos / "p4/1.jpg")
