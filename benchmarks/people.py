@@ -29,7 +29,7 @@ from benchmarks.commands import FACEDEX, facedex, measured
 from benchmarks.synthetic import BLOCK, Faces
 from facedex import Gallery
 from index.objects.opening import open_objects
-from index.people.listing import faces_of_person
+from index.people.finding import faces_of_person
 from index.tables.directory import Directory
 from index.tables.parquet import list_column, vectors_of
 from index.tables.view import View

@@ -10,7 +10,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from index.files import written_whole
-from index.people.listing import all_grouped, faces_of_person
+from index.people.finding import faces_of_person
+from index.people.listing import all_grouped
 from index.tables.directory import Directory
 from index.tables.keys import photo_keys
 from index.tables.view import View

@@ -6,7 +6,7 @@ from collections import defaultdict
 import numpy as np
 
 from index.matching.matcher import Matcher
-from index.people.listing import faces_of_person, find_person, no_identity, person_or_none
+from index.people.finding import faces_of_person, find_person, no_identity, person_or_none
 from index.people.settling import settle_labels
 from index.sources.rules import redirect, rules_of
 from index.tables import copies

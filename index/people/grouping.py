@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from index.build.release import build_release
 from index.parallel import MapFunction
-from index.people.regrouping import Batch
+from index.people.batch import Batch
 from index.people.roll import stored_people
 from index.people.settling import settle_labels
 from index.search.fetching import stored_faces

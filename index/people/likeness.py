@@ -7,7 +7,7 @@ from collections.abc import Container, Sequence
 import numpy as np
 
 from index.people.bars import Bars, Groups
-from index.people.regrouping import SAMPLE
+from index.people.batch import SAMPLE
 from index.people.roll import Member, Roll
 from index.search.fetching import stored_faces
 from index.search.searcher import Searcher

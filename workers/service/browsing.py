@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 from index.gallery.audit import audit_command
 from index.objects.opening import open_gallery
-from index.people.listing import faces_of_person, list_people, list_photos
+from index.people.finding import faces_of_person
+from index.people.listing import list_people, list_photos
 from index.sources.labels import identity_name
 from index.sources.source import spellings
 from index.tables.view import View

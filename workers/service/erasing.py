@@ -13,8 +13,8 @@ from index.gallery.audit import audit_command
 from index.gallery.erasure import Erased, Target
 from index.objects.interface import Objects
 from index.objects.opening import open_gallery
+from index.people.finding import find_person, ids_of, no_identity
 from index.people.likeness import as_hits, deleted_hits, grouped_with, probes_among, same_person_as
-from index.people.listing import find_person, ids_of, no_identity
 from index.people.roll import Roll
 from index.search.filters import Filter
 from index.search.searcher import Searcher

@@ -2,7 +2,8 @@
 
 from index.gallery.labelling import forget_rule, label_faces, name_person, rename_identity, take_out
 from index.objects.opening import open_gallery
-from index.people.listing import described, faces_of_person, group_with_id, person_or_none
+from index.people.finding import faces_of_person, group_with_id, person_or_none
+from index.people.listing import described
 from index.sources.labels import identity_name
 from index.sources.rules import rules_of
 from index.tables.directory import Directory

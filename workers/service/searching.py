@@ -12,7 +12,8 @@ from index.gallery.audit import audit_command, matched
 from index.gallery.vectors import read_npy, rows_of_vectors
 from index.matching.calibration import matcher_for
 from index.objects.opening import open_gallery
-from index.people.listing import require_identities, require_prefix
+from index.people.finding import require_identities
+from index.people.listing import require_prefix
 from index.search.filters import Filter
 from index.sources.labels import identity_name
 from index.sources.source import spellings

@@ -13,8 +13,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from benchmarks.synthetic import Faces
 from index.gallery.erasure import Target, erase
 from index.gallery.labelling import label_faces, name_person, rename_identity, take_out
+from index.people.finding import find_person, person_or_none
 from index.people.grouping import Grouper
-from index.people.listing import find_person, person_or_none
 from index.people.settling import settle_labels
 from index.sources.rules import rules_of
 from index.tables.job import Job
