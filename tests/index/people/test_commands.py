@@ -248,15 +248,16 @@ def test_an_erasure_reaches_a_person_whose_photos_are_all_deleted(archive, galle
 
 def test_a_face_that_was_taken_out_stays_out_when_a_later_copy_stands_for_it(archive):
     first = ids()[0]
-    face = face_in("p2/2.jpg")
-    result("label", "--face", face, "--not", first)
-    for quality in (90, 93, 97, 99):
-        (archive / f"copy-{quality}.jpg").write_bytes(encoded(portrait(2, 2), quality=quality))
+    before = listed("--person", first)
+    save(portrait(2, 8).resize((69, 84), Image.Resampling.LANCZOS), archive / "small.jpg")
     result("ingest", archive)
-    assert result("cleanup")["duplicates_folded"] == 4
-    assert next(each["copy_of"] for each in exported() if each["face_id"] == face)
+    assert result("label", "--face", face_in("small.jpg"), "--not", first)["faces_taken_out"] == 1
+    save(portrait(2, 8), archive / "large.jpg")
+    result("ingest", archive)
+    assert result("cleanup")["duplicates_folded"] == 1
+    assert [face["copy_of"] for face in exported() if face["copy_of"]] == [face_in("large.jpg")]
     result("group", "--full")
-    assert listed("--person", first) == ["p2/1.jpg", "p2/3.jpg", "p2/4.jpg", "p2/5.jpg", "archive/both.jpg"]
+    assert listed("--person", first) == before
     assert len(ids()) == 3
 
 
