@@ -35,6 +35,10 @@ class ModelError(FacedexError):
     """A pack cannot be loaded, or is not the gallery's."""
 
 
+class GpuError(ModelError):
+    """The GPU cannot be used, or has too little free memory."""
+
+
 class GalleryError(FacedexError):
     """A location holds no gallery, or one that is damaged or too new."""
 

@@ -15,7 +15,7 @@ from workers.vision.packs import Layout, Pack
 from workers.vision.photo import Photo
 from workers.vision.weights import cached, weights_digest
 
-_LEAST_AGREEMENT = 0.999  # the cosine between a vector in bfloat16 and in 32 bits
+_LEAST_AGREEMENT = 0.999  # the cosine between a vector in 16 bits and in 32 bits
 _GREY = (127.5, 127.5, 127.5)
 FEEDS: dict[Layout, Feed] = {
     "arcface": Feed(112, mean=_GREY, spread=127.5),
@@ -40,10 +40,10 @@ class Embedder:
         elif onnx.suffix != ".onnx":
             onnx = (dlib_onnx if pack.layout == "dlib" else facenet_onnx)(onnx, cache)
         self.onnx, self.feed, self.layout = onnx, feed, pack.layout
-        bfloat16 = engine.offers_bfloat16 and _bears_bfloat16(engine, onnx, feed, cache)
-        self._network = engine.load(onnx, replace(feed, bfloat16=bfloat16))
+        self.half = bool(engine.half) and _bears_half(engine, onnx, feed, cache)
+        self._network = engine.load(onnx, replace(feed, half=self.half))
         self.side = feed.side or 0
-        outputs = self._network(np.zeros((1, self.side, self.side, 3), np.uint8))
+        outputs = self._network([np.zeros((self.side, self.side, 3), np.uint8)])
         if outputs[0].size != outputs[0].shape[1]:
             raise ModelError(f"{onnx} does not give one vector for each face, so it is not an embedder.")
         self.dimension = outputs[0].size
@@ -57,7 +57,7 @@ class Embedder:
     def embed(self, crops: Sequence[Pixels]) -> Floats:
         if not len(crops):
             return np.empty((0, self.dimension), np.float32)
-        vectors = self._network(np.stack(crops))[0].reshape(len(crops), -1)
+        vectors = self._network(crops)[0].reshape(len(crops), -1)
         lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
         if not (np.isfinite(lengths) & (lengths > 0)).all():
             raise ModelError("The pack's embedder gives vectors that are zero or not numbers. Check its weights.")
@@ -65,16 +65,16 @@ class Embedder:
         return units
 
 
-def _bears_bfloat16(engine: Engine, onnx: Path, feed: Feed, cache: Path) -> bool:
-    """Whether bfloat16 gives the same vectors. Measured once, on noise, which rounding disturbs more than faces."""
+def _bears_half(engine: Engine, onnx: Path, feed: Feed, cache: Path) -> bool:
+    """Whether 16 bits give the same vectors. Measured once, on noise, which rounding disturbs more than faces."""
 
     def measure(target: Path) -> None:
         noise = np.random.default_rng(0).integers(256, size=(3, feed.side or 0, feed.side or 0, 3), dtype=np.uint8)
-        exact, rounded = (engine.load(onnx, replace(feed, bfloat16=each))(noise)[0].ravel() for each in (False, True))
+        exact, rounded = (engine.load(onnx, replace(feed, half=half))([*noise])[0].ravel() for half in (False, True))
         with np.errstate(all="ignore"):  # a broken network gives NaN, which fails the comparison
             target.write_text(str(exact @ rounded / np.linalg.norm(exact) / np.linalg.norm(rounded)))
 
-    agreement = cached(cache / "onnx" / f"{weights_digest(onnx)[:16]}.bfloat16", measure)
+    agreement = cached(cache / "onnx" / f"{weights_digest(onnx)[:16]}.{engine.half}", measure)
     return float(agreement.read_text()) >= _LEAST_AGREEMENT
 
 

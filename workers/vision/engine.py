@@ -1,17 +1,18 @@
 """An engine runs a network on a batch, and does nothing else."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-import numpy as np
-
 from schemas.arrays import Floats, Pixels
+from workers.vision.sheets import Shape, rounded_up
 
-# RGB (batch, height, width, 3) to the network's outputs, in order
-Network = Callable[[Pixels], list[Floats]]
+# RGB images of one size to the network's outputs, in order
+Network = Callable[[Sequence[Pixels]], list[Floats]]
+# RGB images of any sizes to, for each size, the indices of its images and their outputs
+Scanner = Callable[[Sequence[Pixels]], Iterable[tuple[list[int], list[Floats]]]]
 
 
 @dataclass(frozen=True)
@@ -22,26 +23,29 @@ class Feed:
     batch: int | None = None  # None if the number of images varies
     mean: tuple[float, float, float] = (0, 0, 0)
     spread: float = 1
-    bfloat16: bool = False  # only for an engine that offers it
+    half: bool = False  # 16 bits, only for an engine that offers them
 
 
 class Engine(Protocol):
     group_pixels: int  # of the photos whose work is best batched together
+    group_photos: int
     lanes: int  # groups to work on side by side, so that decoding overlaps with the networks
     dear_calls: bool  # whether the overhead of a call makes even small networks worth batching across photos
-    offers_bfloat16: bool
+    half: str | None  # the 16-bit type that the engine is faster in, if there is one
 
     def load(self, onnx: Path, feed: Feed) -> Network: ...
 
+    def load_scanner(self, onnx: Path, feed: Feed, stride: int, padded: bool) -> Scanner:
+        """A fully convolutional network, whose coarsest output has a cell for every `stride` pixels.
 
-def batches(images: Sequence[Pixels], step: int) -> Iterator[tuple[list[int], Pixels]]:
-    """Pad images with black to multiples of `step`, and batch them by shape. Yields each batch's indices and pixels."""
-    by_shape = defaultdict(list)
+        If its convolutions are `padded`, each image is padded with black to a multiple of the stride.
+        """
+
+
+def by_shape(images: Sequence[Pixels], step: int) -> dict[Shape, list[int]]:
+    """The indices of the images that have each shape, when it is rounded up to multiples of `step`."""
+    numbers = defaultdict(list)
     for number, image in enumerate(images):
-        padded_shape = tuple(side + -side % step for side in image.shape[:2])
-        by_shape[padded_shape].append(number)
-    for shape, numbers in by_shape.items():
-        batch = np.zeros((len(numbers), *shape, 3), np.uint8)
-        for padded, number in zip(batch, numbers, strict=True):
-            padded[: images[number].shape[0], : images[number].shape[1]] = images[number]
-        yield numbers, batch
+        height, width, _ = image.shape
+        numbers[rounded_up(height, step), rounded_up(width, step)].append(number)
+    return numbers

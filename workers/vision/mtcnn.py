@@ -2,16 +2,18 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import cv2
 import numpy as np
 
 from schemas.arrays import Floats, Pixels
-from workers.vision.engine import Engine, Feed, Network, batches
+from workers.vision.engine import Engine, Feed, Network
 from workers.vision.geometry import Detections, box_transforms, non_maximum_suppression, squared, unnested, voted
 from workers.vision.photo import Picture, rescaled, warped
 
+_FEED = Feed(mean=(127.5, 127.5, 127.5), spread=128)
 _WINDOW = 12  # px that the proposal network sees at a time, in steps of 2
 _PYRAMID_STEP = 0.709
 _SCORES = (0.6, 0.7, 0.7)  # to pass each stage
@@ -23,10 +25,10 @@ class Mtcnn:
     sure_score = 0.995
 
     def __init__(self, engine: Engine, networks: Sequence[Path]) -> None:
-        def load(onnx: Path, side: int | None) -> Network:
-            return engine.load(onnx, Feed(side, mean=(127.5, 127.5, 127.5), spread=128))
-
-        self._propose, self._refine, self._finish = map(load, networks, (None, 24, _LAST_SIDE))
+        propose, refine, finish = networks
+        self._propose = engine.load_scanner(propose, _FEED, stride=2, padded=False)
+        self._refine = engine.load(refine, replace(_FEED, side=24))
+        self._finish = engine.load(finish, replace(_FEED, side=_LAST_SIDE))
         self._together = engine.dear_calls
 
     def detect(self, photos: Sequence[Picture], min_faces: Sequence[float]) -> list[Detections]:
@@ -63,8 +65,8 @@ class Mtcnn:
                 origins.append((number, scale))
                 scale *= _PYRAMID_STEP
         found = [[np.empty((0, 9), np.float32)] for _ in pyramids]
-        for numbers, batch in batches(images, 1):
-            for at, shifts, scores in zip(numbers, *self._propose(batch), strict=True):
+        for numbers, outputs in self._propose(images):
+            for at, shifts, scores in zip(numbers, *outputs, strict=True):
                 found[origins[at][0]].append(_windows(shifts, scores[1], origins[at][1]))
         tables = (
             table[non_maximum_suppression(table[:, :4], table[:, 8], 0.7)] for table in map(np.concatenate, found)
@@ -82,8 +84,9 @@ def _mips(photo: Picture, scale: float) -> list[Pixels]:
 
 def _windows(shifts: Floats, scores: Floats, scale: float) -> Floats:
     """Box, shift and score of the windows of one scale that pass."""
-    best = np.argsort(-scores, axis=None, kind="stable")[:_MAX_PROPOSALS]
-    rows, columns = np.divmod(best[scores.ravel()[best] > _SCORES[0]], scores.shape[1])
+    passed = np.flatnonzero(scores > _SCORES[0])
+    best = passed[np.argsort(-scores.ravel()[passed], kind="stable")[:_MAX_PROPOSALS]]
+    rows, columns = np.divmod(best, scores.shape[1])
     corners = 2 * np.stack([columns, rows], axis=1)
     boxes = (np.hstack([corners, corners + _WINDOW]) / scale).astype(np.float32)
     table = np.column_stack([boxes, shifts[:, rows, columns].T, scores[rows, columns]])
@@ -93,7 +96,7 @@ def _windows(shifts: Floats, scores: Floats, scale: float) -> Floats:
 def _on_crops(network: Network, pyramids: list[list[Pixels]], boxes: list[Floats], side: int) -> list[list[Floats]]:
     """The network's outputs for each photo's boxes."""
     crops = [crop for mips, its in zip(pyramids, boxes, strict=True) for crop in _crops(mips, its, side)]
-    outputs = network(np.stack(crops)) if crops else []
+    outputs = network(crops) if crops else []
     bounds = np.cumsum([0, *map(len, boxes)])
     return [[output[start:stop] for output in outputs] for start, stop in itertools.pairwise(bounds)]
 

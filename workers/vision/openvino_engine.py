@@ -1,5 +1,6 @@
 """The CPU engine."""
 
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -10,7 +11,9 @@ from openvino.preprocess import PrePostProcessor
 
 from schemas.arrays import Floats, Pixels
 from schemas.errors import ModelError
-from workers.vision.engine import Feed, Network
+from workers.vision.engine import Feed, Network, Scanner, by_shape
+
+_OnBatch = Callable[[Pixels], list[Floats]]  # from (batch, height, width, 3)
 
 _BATCH_PIXELS = 8 * 128 * 128  # in one call; more spill out of the processor's cache
 # A light embedder is a tenth faster in fixed batches of four, and cheap to compile a second time for the rest.
@@ -19,6 +22,7 @@ _LIGHT_BYTES, _LIGHT_BATCH, _FACE_SIDE = 16 << 20, 4, 112
 
 class OpenVinoEngine:
     group_pixels = 4_000_000
+    group_photos = 32
     lanes = 1
     dear_calls = False
 
@@ -31,9 +35,25 @@ class OpenVinoEngine:
             "ENABLE_CPU_PINNING": False,
         }
         # OpenVINO defaults to bfloat16 where the processor has instructions for it.
-        self.offers_bfloat16: bool = self._core.get_property("CPU", "INFERENCE_PRECISION_HINT") == ov.Type.bf16
+        self.half = "bfloat16" if self._core.get_property("CPU", "INFERENCE_PRECISION_HINT") == ov.Type.bf16 else None
 
     def load(self, onnx: Path, feed: Feed) -> Network:
+        network = self._batched(onnx, feed)
+        return lambda images: network(np.stack(images))
+
+    def load_scanner(self, onnx: Path, feed: Feed, stride: int, padded: bool) -> Scanner:
+        network = self._batched(onnx, feed)
+
+        def run(images: Sequence[Pixels]) -> Iterator[tuple[list[int], list[Floats]]]:
+            for shape, numbers in by_shape(images, stride if padded else 1).items():
+                batch = np.zeros((len(numbers), *shape, 3), np.uint8)
+                for pixels, number in zip(batch, numbers, strict=True):
+                    pixels[: images[number].shape[0], : images[number].shape[1]] = images[number]
+                yield numbers, network(batch)
+
+        return run
+
+    def _batched(self, onnx: Path, feed: Feed) -> _OnBatch:
         light = not feed.batch and (feed.side or 0) >= _FACE_SIDE and onnx.stat().st_size < _LIGHT_BYTES
         usual = self._compiled(onnx, replace(feed, batch=1) if light else feed)
         full = cache(lambda: self._compiled(onnx, replace(feed, batch=_LIGHT_BATCH)))
@@ -51,8 +71,8 @@ class OpenVinoEngine:
 
         return run
 
-    def _compiled(self, onnx: Path, feed: Feed) -> Network:
-        config = self._config | {"INFERENCE_PRECISION_HINT": "bf16" if feed.bfloat16 else "f32"}
+    def _compiled(self, onnx: Path, feed: Feed) -> _OnBatch:
+        config = self._config | {"INFERENCE_PRECISION_HINT": "bf16" if feed.half else "f32"}
         try:
             model = _with_feed(self._core.read_model(onnx), feed)
             request = self._core.compile_model(model, "CPU", config).create_infer_request()

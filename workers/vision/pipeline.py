@@ -34,7 +34,6 @@ MAX_FACES = 1000  # embedded from one photo; the least prominent of the rest are
 _MIN_FACE_SHARE = 0.02  # of the long side, for the first look at a large photo
 _TURN_SHARE = 0.08  # of the long side, for the looks that tell which way is up: one large face is enough for that
 _LAST_LOOK = 2 / 3  # of the smallest wanted face: in a crowd, a detector at its very limit would miss a few
-_GROUP_PHOTOS = 32
 _CROWD = 4  # faces; the upright look at a turned photo seldom finds so many
 _NEAR = 1.25  # sizes within this factor count as alike
 
@@ -108,7 +107,7 @@ class Pipeline:
                 return [error.with_traceback(None)] if len(group) == 1 else [results([each])[0] for each in group]
 
         asked = _Asked(level, min_face, embed_rejected)
-        groups, lanes = _groups(photos, self._engine.group_pixels), self._engine.lanes
+        groups, lanes = _groups(photos, self._engine), self._engine.lanes
         if lanes == 1:
             yield from itertools.chain.from_iterable(map(results, groups))
             return
@@ -125,18 +124,31 @@ class Pipeline:
 
     def _detect(self, pictures: Sequence[Picture], sizes: Sequence[float], finest: float) -> list[Detections]:
         """Look for faces of these sizes, and then for smaller ones, down to `finest`, where there may be some."""
-        found = []
-        for picture, wanted, faces in zip(pictures, sizes, self.detector.detect(pictures, sizes), strict=True):
-            if not len(faces) and wanted > _NEAR * finest:  # "no face" deserves a second opinion
-                wanted = max(finest, wanted / 1.5)
-                (faces,) = self.detector.detect([picture], [wanted])
-            # A face that is barely large enough for this look suggests smaller ones, so look for those.
-            while wanted > _NEAR * finest and ((faces.sizes < _NEAR * wanted) & (faces.sizes >= finest)).any():
-                wanted = max(_LAST_LOOK * finest, wanted / 2)
-                faces = unnested(Detections.joined([*self.detector.detect([picture], [wanted]), faces]))
-            # Far below the wanted size, which faces are found is a matter of luck.
-            found.append(faces[faces.sizes >= finest / 2])
-        return found
+        wanted, found = list(sizes), self.detector.detect(pictures, sizes)
+
+        def look_again(numbers: list[int], factor: float, least: float) -> list[tuple[int, Detections]]:
+            """All pictures that need another look get it in one batch."""
+            numbers = [number for number in numbers if wanted[number] > _NEAR * finest]
+            for number in numbers:
+                wanted[number] = max(least, wanted[number] / factor)
+            seen = self.detector.detect([pictures[n] for n in numbers], [wanted[n] for n in numbers]) if numbers else []
+            return list(zip(numbers, seen, strict=True))
+
+        def suggests_smaller(number: int) -> bool:
+            """A face that is barely large enough for the last look suggests that there are smaller ones."""
+            sizes = found[number].sizes
+            return bool(((sizes < _NEAR * wanted[number]) & (sizes >= finest)).any())
+
+        faceless = [number for number, faces in enumerate(found) if not len(faces)]
+        for number, faces in look_again(faceless, 1.5, finest):  # "no face" deserves a second opinion
+            found[number] = faces
+        unsettled = list(range(len(pictures)))
+        while looks := look_again(list(filter(suggests_smaller, unsettled)), 2, _LAST_LOOK * finest):
+            for number, faces in looks:
+                found[number] = unnested(Detections.joined([faces, found[number]]))
+            unsettled = [number for number, _ in looks]
+        # Far below the wanted size, which faces are found is a matter of luck.
+        return [faces[faces.sizes >= finest / 2] for faces in found]
 
     def _in_files(self, photos: list[Photo], asked: _Asked) -> Iterator[Faces]:
         """The faces on all pages of a document, or in the first frame of an animation that has any."""
@@ -235,7 +247,7 @@ def _passed(verdicts: list[Rejection | None]) -> Mask:
     return np.array([reason is None for reason in verdicts], bool)
 
 
-def _groups(photos: Iterable[bytes], most_pixels: int) -> Iterator[list[Photo | PhotoError]]:
+def _groups(photos: Iterable[bytes], engine: Engine) -> Iterator[list[Photo | PhotoError]]:
     group: list[Photo | PhotoError] = []
     pixels = 0
     for data in photos:
@@ -244,7 +256,7 @@ def _groups(photos: Iterable[bytes], most_pixels: int) -> Iterator[list[Photo | 
             pixels += photo.pixels
         except PhotoError as error:
             group.append(error.with_traceback(None))  # a traceback would keep the bytes alive
-        if len(group) >= _GROUP_PHOTOS or pixels >= most_pixels:
+        if len(group) >= engine.group_photos or pixels >= engine.group_pixels:
             yield group
             group, pixels = [], 0
     if group:

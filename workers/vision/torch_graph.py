@@ -1,6 +1,7 @@
 """An ONNX face network as a torch module, to run on a GPU or to train further."""
 
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -69,10 +70,18 @@ class TorchGraph(nn.Module):
                     values = torch.tensor(arrays[name], dtype=torch.float32)
                     self.register_parameter(self._weights[name], nn.Parameter(values, requires_grad=learnt))
 
-    def forward(self, images: Tensor) -> list[Tensor]:
+    def forward(self, images: Tensor, mask: Tensor | None = None) -> list[Tensor]:
+        """`mask` marks the cells that hold tiles, if the image is a sheet.
+
+        Convolutions then see zeros around each tile, as they would see their own padding around the tile alone.
+        """
         values: dict[str, Any] = {self._input: images}
+        mask_of_size = cache(lambda size: F.interpolate(mask.to(images.dtype), size))  # type: ignore[union-attr]
         for step, (kind, inputs, output, attributes) in enumerate(self._nodes):
-            values[output] = _OPERATIONS[kind](attributes, *(self._value(name, values) for name in inputs))
+            arguments = [self._value(name, values) for name in inputs]
+            if mask is not None and kind == "Conv" and any(attributes.get("pads", ())):
+                arguments[0] = arguments[0] * mask_of_size(arguments[0].shape[2:])
+            values[output] = _OPERATIONS[kind](attributes, *arguments)
             for name in inputs:
                 if self._last_use[name] == step and name not in self._outputs:
                     values.pop(name, None)

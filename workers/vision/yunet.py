@@ -10,7 +10,7 @@ import numpy as np
 from schemas.arrays import Floats, Pixels
 from schemas.boxes import overlaps
 from workers.vision.conversion import yunet_onnx
-from workers.vision.engine import Engine, Feed, batches
+from workers.vision.engine import Engine, Feed
 from workers.vision.geometry import Detections, averages, box_transforms, squared, unnested, voted
 from workers.vision.photo import Picture, rescaled
 
@@ -43,7 +43,7 @@ class YuNet:
     sure_score = 0.9
 
     def __init__(self, engine: Engine, onnx: Path, cache: Path) -> None:
-        self._network = engine.load(yunet_onnx(onnx, cache, _STRIDES), Feed())
+        self._scan = engine.load_scanner(yunet_onnx(onnx, cache, _STRIDES), Feed(), _STRIDES[-1], padded=True)
 
     def detect(self, photos: Sequence[Picture], min_faces: Sequence[float]) -> list[Detections]:
         scales = [_scale_for(photo.long_side, min_face) for photo, min_face in zip(photos, min_faces, strict=True)]
@@ -77,10 +77,10 @@ class YuNet:
                 found.scores[face] = max(found.scores[face], scores[best])
 
     def _anchors(self, images: Sequence[Pixels]) -> list[Detections]:
-        """For each image, the detection of every anchor that is sure enough. Images of one shape run together."""
+        """For each image, the detection of every anchor that is sure enough."""
         found: dict[int, Detections] = {}
-        for numbers, batch in batches(images, _STRIDES[-1]):
-            found.update(zip(numbers, _decoded(self._network(batch)), strict=True))
+        for numbers, outputs in self._scan(images):
+            found.update(zip(numbers, _decoded(outputs), strict=True))
         return [found[number] for number in range(len(images))]
 
 

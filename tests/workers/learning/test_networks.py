@@ -71,7 +71,7 @@ def test_each_architecture_learns_and_exports_to_a_pack_that_agrees_with_torch(a
     with torch.inference_mode():
         expected = torch.nn.functional.normalize(fed(torch.from_numpy(CROPS[:3]))[0]).numpy()
     engine = open_engine(Device.CPU, 2)
-    engine.offers_bfloat16 = False
+    engine.half = None
     packed = Embedder(find_pack(str(tmp_path)), engine, cache)
     assert packed.embed(list(CROPS[:3])) == pytest.approx(expected, abs=1e-4)
 

@@ -26,9 +26,9 @@ from workers.vision.weights import Download, LocalFile, from_hub
 
 def embedder_and_crops(pack, dlib, cache, bfloat16=False):
     engine = open_engine(Device.CPU, 1)
-    if bfloat16 and not engine.offers_bfloat16:
+    if bfloat16 and not engine.half:
         pytest.skip("needs a processor with bfloat16")
-    engine.offers_bfloat16 = bfloat16
+    engine.half = "bfloat16" if bfloat16 else None
     embedder = Embedder(pack, engine, cache)
     photos = [Photo(encoded(image)) for image in (astronaut(), hopper(), portrait(1))]
     return embedder, embedder.crops(photos, Detections.joined([faces[:1] for faces in dlib.detect(photos)]))
