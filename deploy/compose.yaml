@@ -19,7 +19,7 @@ x-driver-environment: &driver-environment
 
 x-facedex: &facedex
   image: facedex:cpu
-  build: {context: .., dockerfile: deploy/Dockerfile, target: cpu}
+  pull_policy: never # `bucket` builds it; services that build one tag at the same time collide
   init: true
   restart: unless-stopped
   shm_size: 1gb
@@ -37,6 +37,8 @@ services:
 
   bucket:
     <<: *facedex
+    build: {context: .., dockerfile: deploy/Dockerfile, target: cpu}
+    pull_policy: build
     command:
       - python
       - -c

@@ -13,6 +13,8 @@ import flows.events
 import flows.ingest
 import flows.reindex
 from flows.runtime.steps import require_server
+from index.log.commits import Log
+from index.objects.opening import open_gallery
 from schemas.errors import UsageError
 from schemas.settings import Settings, duration
 from schemas.summaries import CleanupSummary, IngestSummary, ReindexSummary
@@ -31,7 +33,10 @@ def ingest(source: str, gallery: str | None = None) -> IngestSummary:
 @flow(name="ingest-events", **_RETRIES)
 def ingest_events(source: str, gallery: str | None = None, photos: list[str] | None = None) -> IngestSummary:
     """Ingest the photos that an event names, and the inbox."""
-    return flows.events.ingest_events.fn(source, Settings.load(gallery=gallery), photos)
+    settings = Settings.load(gallery=gallery)
+    if Log(open_gallery(settings)).latest() is None:  # an event may come before the first scheduled ingest
+        flows.ingest.prepare(source, settings, may_be_empty=True)
+    return flows.events.ingest_events.fn(source, settings, photos)
 
 
 @flow(name="reindex", **_RETRIES)

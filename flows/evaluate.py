@@ -20,5 +20,5 @@ def evaluator_for(settings: Settings) -> Iterator[Evaluator]:
     model = gallery_pack(snapshot_or_blank(settings).recipe, settings.model).location
     pipeline = loaded_pipeline(model, settings.device, settings.node_cache)  # downloads and measuring happen here, once
     logger.info("Evaluating %s", model)
-    with cluster_map(least_tasks=_TASKS_WORTH_A_RAY) as run:
+    with cluster_map(_TASKS_WORTH_A_RAY, networks=settings) as run:
         yield Evaluator(model, settings.device, settings.node_cache, run, pipeline.poor_regions)

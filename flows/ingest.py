@@ -124,9 +124,10 @@ def _work_through(pending: Pending, assignment: Assignment, ledger: Ledger, upke
 
     with photo_actors(snapshot.recipe, settings, expected_photos) as actors, ledger:
         for photos, count, _ in itertools.chain(filter(None, [first_round()]), rounds):
-            backlog = Backlog(photos, count, actors.size)
+            working = actors.count_for(count)
+            backlog = Backlog(photos, count, working)
             with progress("photos", count) as advance:
-                for result in in_flight(partial(embed_batch, actors, assignment), backlog.take, actors.size + 1):
+                for result in in_flight(partial(embed_batch, actors, assignment), backlog.take, working + 1):
                     backlog.give_back(result.unfinished)
                     advance(len(result.finished))
                     if ledger.add(result):

@@ -39,7 +39,7 @@ def migrate(model: str, settings: Settings) -> MigrateSummary:
     """Move a gallery to another pack. The old one serves until the new one is whole."""
     started = time.monotonic()
     pack = find_pack(model)
-    with Job(open_gallery(settings)) as job, cluster_map(least_tasks=_TASKS_WORTH_A_RAY) as run:
+    with Job(open_gallery(settings)) as job, cluster_map(_TASKS_WORTH_A_RAY, networks=settings) as run:
         changed = job.head.fingerprint != pack.fingerprint()
         if changed:
             _refuse(_absent(job.view))

@@ -54,7 +54,7 @@ def train(photos: Path, out: Path, options: TrainOptions, settings: Settings, fo
     except OSError as error:
         raise InputError(f"Cannot write beside {out}: {error.strerror}.") from None
     try:
-        with cluster_map(least_tasks=_TASKS_WORTH_A_RAY) as run:
+        with cluster_map(_TASKS_WORTH_A_RAY, networks=settings) as run:
             data = Dataset.of(
                 list(paths),
                 pack.location,

@@ -97,6 +97,10 @@ class Settings(BaseSettings):
     def node_cache(self) -> NodeCache:
         return NodeCache(self.cache.absolute())
 
+    def search_device(self, lasting: bool) -> Device:
+        """Left to choose, only a `lasting` process takes a GPU: starting on one is slower than a few searches."""
+        return self.device if lasting or self.device is Device.CUDA else Device.CPU
+
     @classmethod
     def load(cls, **flags: Any) -> Self:
         """Combine the flags that were given (not None) with the environment."""

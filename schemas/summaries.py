@@ -28,6 +28,7 @@ class IngestSummary(BaseModel):
     labels_unmatched: int = 0  # CSV rows that name no photo, or named regions where no face was found
     regions_unreadable: list[str] = []  # photos whose XMP or sidecar is damaged; each ingest tries them again
     faces_grouped: int = 0
+    gpu_unused: str | None = None  # why actors that were given a GPU ran on the CPU
     seconds: float = 0
 
 

@@ -99,7 +99,8 @@ def in_this_process():
 
         if recipe.model not in _workers:
             _workers[recipe.model] = PhotoWorker(recipe, settings.model, Device.CPU, Settings.load().cache)
-        yield photo_actors.PhotoActors(SimpleNamespace(size=1, call=call, wait_until_started=None), 60)
+        pool = SimpleNamespace(size=1, places=[{}], add=list, call=call, wait_until_started=None)
+        yield photo_actors.PhotoActors(pool, settings)
 
     with mock.patch.object(photo_actors, "photo_actors", here):
         yield

@@ -2,5 +2,7 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [settings.yaml, ray.yaml, drivers.yaml, query.yaml]
+# For an index that does not fit in a query pod:
+# patches: [{path: query-on-ray.yaml}]
 images:
   - {name: facedex, newName: registry.example.com/facedex}

@@ -1,18 +1,24 @@
+# The token is under `env`, because KubeRay copies that to the workers' init container, and leaves `envFrom` out.
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata: {name: facedex}
 spec:
   rayVersion: 2.61.0
+  enableInTreeAutoscaling: true
+  autoscalerOptions:
+    idleTimeoutSeconds: 300
+    env:
+      - {name: RAY_AUTH_TOKEN, valueFrom: {secretKeyRef: {name: facedex-cluster, key: RAY_AUTH_TOKEN}}}
   headGroupSpec:
     rayStartParams: {num-cpus: "0"}
     template:
-      spec:
-        serviceAccountName: facedex-writer
+      spec: # KubeRay makes the head's service account, which may add and remove pods
         securityContext: {runAsNonRoot: true}
         containers:
           - name: ray
             image: facedex:cpu
-            envFrom: [{configMapRef: {name: facedex}}, {secretRef: {name: facedex-cluster}}]
+            env:
+              - {name: RAY_AUTH_TOKEN, valueFrom: {secretKeyRef: {name: facedex-cluster, key: RAY_AUTH_TOKEN}}}
             resources: {limits: {cpu: "2", memory: 8Gi}}
   workerGroupSpecs:
     - groupName: gpu
@@ -28,8 +34,10 @@ spec:
           containers:
             - name: ray
               image: facedex:cuda
-              envFrom: [{configMapRef: {name: facedex}}, {secretRef: {name: facedex-cluster}}]
-              env: [{name: FACEDEX_CACHE, value: /cache}]
+              envFrom: [{configMapRef: {name: facedex}}]
+              env:
+                - {name: RAY_AUTH_TOKEN, valueFrom: {secretKeyRef: {name: facedex-cluster, key: RAY_AUTH_TOKEN}}}
+                - {name: FACEDEX_CACHE, value: /cache}
               resources: {limits: {cpu: "16", memory: 64Gi, nvidia.com/gpu: "1"}}
               volumeMounts: [{name: cache, mountPath: /cache}]
           volumes: [{name: cache, emptyDir: {}}]

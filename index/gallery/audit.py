@@ -110,7 +110,7 @@ def merge_audit(objects: Objects) -> int:
 def _write(objects: Objects, day: str, rows: pa.Table) -> None:
     sink = pa.BufferOutputStream()
     pq.write_table(rows, sink, compression="zstd")
-    objects.put(f"{day}/{uuid.uuid4().hex}.parquet", sink.getvalue().to_pybytes())
+    objects.put_new(f"{day}/{uuid.uuid4().hex}.parquet", sink.getvalue().to_pybytes())
 
 
 def _read(objects: Objects, key: str) -> pa.Table:

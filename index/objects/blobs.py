@@ -27,7 +27,7 @@ def store_blob(objects: Objects, name: str, path: Path) -> Blob:
 
 
 def store_bytes(objects: Objects, name: str, data: bytes) -> Blob:
-    objects.put(name, data)
+    objects.put_new(name, data)
     return Blob(name=name, size=len(data), sha256=hashlib.sha256(data).hexdigest())
 
 

@@ -77,6 +77,9 @@ class Bucket:
         with self._request(key, "write") as full_key:
             self._client.put_object(Bucket=self.name, Key=full_key, Body=data)
 
+    def put_new(self, key: str, data: bytes) -> None:
+        self._put_if_absent(key, data)  # a refusal means that an earlier try of this request has landed
+
     def put_file(self, key: str, path: Path) -> None:
         with self._request(key, "write") as full_key:
             self._client.upload_file(str(path), self.name, full_key)
@@ -147,7 +150,7 @@ class Bucket:
 
     def _prove_conditions(self, key: str) -> None:
         """Raise if the server ignores If-None-Match, which would let two jobs overwrite each other's commits."""
-        self.put(key, b"probe")
+        self.put_new(key, b"probe")
         overwritten = self._put_if_absent(key, b"probe")
         self.delete(key)
         if overwritten:

@@ -48,6 +48,9 @@ class Folder:
     def put(self, key: str, data: bytes) -> None:
         self._write(key, lambda draft: draft.write_bytes(data), os.replace)
 
+    def put_new(self, key: str, data: bytes) -> None:
+        self.put(key, data)
+
     def put_file(self, key: str, path: Path) -> None:
         self._write(key, lambda draft: shutil.move(path, draft), os.replace)
 

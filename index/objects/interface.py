@@ -41,6 +41,9 @@ class Objects(Protocol):
 
     def put(self, key: str, data: bytes) -> None: ...
 
+    def put_new(self, key: str, data: bytes) -> None:
+        """Put under a key that nothing else can have used. A role that may not replace objects may do this."""
+
     def put_file(self, key: str, path: Path) -> None:
         """Store a file, which may be moved away in doing so."""
 

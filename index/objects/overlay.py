@@ -45,6 +45,9 @@ class Overlay:
         self._over.put(key, data)
         self._unchanged.pop(key, None)
 
+    def put_new(self, key: str, data: bytes) -> None:
+        self.put(key, data)
+
     def put_file(self, key: str, path: Path) -> None:
         self._over.put_file(key, path)
         self._unchanged.pop(key, None)

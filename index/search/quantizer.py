@@ -9,7 +9,6 @@ from typing import Any, Self
 import faiss
 import numpy as np
 
-from index.search import gpu
 from index.search.sizing import CODED_DIMENSIONS, FLAT_ASSIGNMENT_LISTS, SUBQUANTIZERS
 from schemas.arrays import Floats, Ints
 
@@ -158,9 +157,7 @@ def _flat(centroids: Floats) -> Any:
 
 
 def _assigner_for(centroids: Floats) -> Any:
-    """A FAISS index that finds a vector's nearest centroid: approximately, if there are many and no GPU."""
-    if gpu.available():
-        return gpu.cloned(_flat(centroids))
+    """A FAISS index that finds a vector's nearest centroid: approximately, if there are many."""
     if len(centroids) <= FLAT_ASSIGNMENT_LISTS:
         return _flat(centroids)
     # Centroids of faces form no clusters, so HNSW and IVF over them are slower than this, or miss far more.
@@ -173,7 +170,6 @@ def _assigner_for(centroids: Floats) -> Any:
 
 
 def _nearest(assigner: Any, projected: Floats) -> Ints:
-    with gpu.lock:
-        parts = [assigner.search(projected[at : at + 16384], 1)[1] for at in range(0, len(projected), 16384)]
+    parts = [assigner.search(projected[at : at + 16384], 1)[1] for at in range(0, len(projected), 16384)]
     nearest: Ints = np.concatenate(parts)[:, 0]
     return nearest

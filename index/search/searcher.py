@@ -17,6 +17,7 @@ from index.tables.keys import distinct
 from index.tables.records import Row
 from index.tables.view import View
 from schemas.arrays import Floats, Ints, Mask
+from schemas.options import Device
 from schemas.readability import Readability
 from schemas.results import FaceResult, Hit
 
@@ -57,13 +58,15 @@ class _Answer(NamedTuple):
 class Searcher:
     """Searches one snapshot. It is immutable, so it is safe to use from several threads."""
 
-    def __init__(self, view: View, shards: Shards | None = None, matcher: Matcher | None = None) -> None:
+    def __init__(
+        self, view: View, shards: Shards | None = None, matcher: Matcher | None = None, device: Device = Device.CPU
+    ) -> None:
         """`shards` searches the release's shards if they are not to be loaded into this process."""
         self.view, self.snapshot = view, view.snapshot
         self.matcher = matcher or Matcher.of(view)
         self.release = release = view.snapshot.release
         self.tail = Tail(faces_since(view, release.covers))
-        self._shards = shards or (ShardSet(view, release.shards) if release.shards else None)
+        self._shards = shards or (ShardSet(view, release.shards, device) if release.shards else None)
         self.died = NO_SERIALS  # since the shards were opened
         self.directory = Directory(view)
         self.on_actors = shards is not None

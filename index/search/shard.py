@@ -18,7 +18,6 @@ from index.objects.blobs import local_blob, verified_blob
 from index.objects.interface import Objects
 from index.parallel import MapFunction
 from index.search import gpu
-from index.search.quantizer import Quantizer
 from index.search.ranking import Ranking, best, exact, merged
 from index.tables.keys import among
 from index.tables.parquet import live_rows, vectors_of
@@ -72,15 +71,11 @@ class OpenShard:
         with local_blob(objects, shard.vectors).open("rb") as file:
             self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         self._records = np.frombuffer(self._map, record_type(dimension))
-        self._on_gpu: Any = None
+        self.on_gpu: Any = None  # a copy of `codes`
         self._decoded: tuple[Ints | None, list[tuple[Floats, Ints]]] = None, []
         self.faces = shard_faces(objects, shard)
         with _reading(objects):  # FAISS cannot map fast-scan codes
             self.codes: Any = shard.codes and faiss.read_index(str(local_blob(objects, shard.codes)))
-
-    def move_to_gpu(self, quantizer: Quantizer) -> None:
-        with gpu.lock:
-            self._on_gpu = gpu.cloned(gpu.as_8_bit(self.codes, quantizer.flat_index()))
 
     def live(self, dead: Ints) -> Mask:
         return live_rows(self.faces, dead)
@@ -112,10 +107,10 @@ class OpenShard:
 
     def candidates(self, projected: Floats, lists: Lists, count: int) -> Ints:
         """The rows whose codes score best within these lists, best first."""
-        if self._on_gpu is None or count > gpu.MOST_RESULTS:
+        if self.on_gpu is None or count > gpu.MOST_RESULTS:
             return scan(self.codes, projected, lists, count).rows
         with gpu.lock:
-            return scan(self._on_gpu, projected, lists, count, gpu.MOST_RESULTS).rows
+            return scan(self.on_gpu, projected, lists, count, gpu.MOST_RESULTS).rows
 
     def rescored(self, queries: Floats, rows: Ints, k: int) -> Ranking:
         """The k best of each query's candidate `rows`, by their exact scores. A row of -1 is no candidate."""

@@ -20,6 +20,7 @@ from index.tables.keys import distinct
 from index.tables.view import View
 from schemas.arrays import Floats, Ints, Mask
 from schemas.log import Shard
+from schemas.options import Device
 from schemas.readability import NO_PENALTIES, Readability
 
 _EXACT_ROWS = 20_000  # a filter that leaves no more than this of a shard is cheaper to search exactly
@@ -35,7 +36,7 @@ NO_SERIALS: Ints = np.empty(0, np.int64)
 class ShardSet:
     """Shards that are open in this process and are searched as one index."""
 
-    def __init__(self, view: View, shards: Sequence[Shard]) -> None:
+    def __init__(self, view: View, shards: Sequence[Shard], device: Device = Device.CPU) -> None:
         release = view.snapshot.release
         self._dead_at_first = view.dead
         self._last_dead = 0, view.dead
@@ -44,9 +45,10 @@ class ShardSet:
         with ThreadPoolExecutor(_PARALLEL_LOADS) as threads:
             opening = partial(OpenShard, view.objects, dimension=view.snapshot.recipe.dimension)
             self._shards = list(threads.map(opening, shards))
-        if self._quantizer and gpu.available():
-            for shard in self._shards:
-                shard.move_to_gpu(self._quantizer)
+        if self._quantizer and device is not Device.CPU:
+            codes = [(opened.codes, shard.memory) for opened, shard in zip(self._shards, shards, strict=True)]
+            for opened, copy in zip(self._shards, gpu.cloned(codes, self._quantizer.flat_index(), device), strict=True):
+                opened.on_gpu = copy
         self._firsts = np.cumsum([0, *(shard.size for shard in self._shards)])
         self._faces = [batch for shard in self._shards for batch in shard.faces.to_batches()]
         self._masks = lru_cache(maxsize=8)(lambda only: [only.mask(shard.faces) for shard in self._shards])

@@ -41,7 +41,7 @@ def write_file(objects: Objects, name: str, table: TableName, rows: pa.Table) ->
         write_page_checksum=True,
     )
     data = sink.getvalue().to_pybytes()
-    objects.put(name, data)
+    objects.put_new(name, data)
     keys, serials = ints(rows, "key"), ints(rows, "serial")
     return TableFile(
         name=name,

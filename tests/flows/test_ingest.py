@@ -111,7 +111,7 @@ def test_another_model_is_refused_and_changes_nothing(ingested, photos):
     ],
 )
 def test_a_run_that_cannot_start_leaves_no_gallery(ingested, gallery, flags, cause, monkeypatch):
-    monkeypatch.setattr("workers.vision.devices._has_cuda", lambda: False)
+    monkeypatch.setattr("index.gpus.visible", list)
     assert cause in refusal("ingest", ingested[0], *flags)
     assert "does not exist" in refusal("ingest", "absent", *flags)
     assert not Path(gallery).exists()

@@ -1,13 +1,16 @@
-"""How many ingest actors there are, and what each takes of the cluster."""
+"""How many actors run the networks, and what each takes of the cluster."""
 
 import itertools
 import logging
 import math
 import time
+from collections.abc import Sequence
+from functools import cache
 
 import psutil
 import ray
 
+from index import gpus
 from schemas.errors import ClusterError
 from schemas.options import Device
 from schemas.privacy import cluster_address
@@ -15,45 +18,78 @@ from schemas.settings import Settings
 from workers.cluster import runtime
 from workers.cluster.pool import Place
 
+# Fewer photos are finished before another actor could start: on a core, on a GPU, and on a node that is yet to come.
+_PHOTOS_AN_ACTOR, _PHOTOS_A_GPU_ACTOR, _PHOTOS_WORTH_WAITING = 8, 256, 20_000
 _ACTOR_BYTES = 1 << 30
-_ACTORS_A_GPU = 8  # decoding takes several cores to keep up with one GPU, and each actor about 1.5 GB of its memory
+_GPU_ACTOR_BYTES = 2 << 30  # torch with its CUDA libraries, and larger groups of photos
+_ACTORS_A_GPU = 16  # decoding takes this many cores to keep up with a large GPU
+_GPU_BYTES_AN_ACTOR = 3 << 30
 
 logger = logging.getLogger(__name__)
 
 
-def places_for(settings: Settings, most: float, model: str) -> list[Place]:
-    """Ray's options for each ingest actor: at least one actor, and the rest dealt round-robin over the nodes."""
+def places_for(settings: Settings, photos: float, model: str) -> list[Place]:
+    """Ray's options for each actor of an ingest of this many photos."""
+    shares, most = gpu_shares(settings), settings.actors or math.inf
+    by_node = shares or {node: [{}] * int(resources["CPU"]) for node, resources in runtime.nodes().items()}
+    if settings.warm_actors:
+        return _warm(by_node, most, f"{model}-{'cuda' if shares else 'cpu'}")
+    return dealt(by_node, min(most, photos / (_PHOTOS_A_GPU_ACTOR if shares else _PHOTOS_AN_ACTOR)))
+
+
+def further_places(settings: Settings, photos: int, taken: Sequence[Place]) -> list[Place]:
+    """More GPU actors for a long ingest, up to FACEDEX_ACTORS. An autoscaler adds nodes for those that find no room."""
+    if not (settings.actors and cluster_address() and "num_gpus" in taken[0]):
+        return []
+    wanted = min(settings.actors, photos // _PHOTOS_WORTH_WAITING)
+    return [{"num_cpus": 1, "num_gpus": taken[0]["num_gpus"]}] * (wanted - len(taken))
+
+
+def _warm(by_node: dict[str, list[Place]], most: float, name: str) -> list[Place]:
+    """Warm actors mostly wait, so they reserve no cores: a reindex would never get any."""
+    pinned = {
+        node: [{**place, "num_cpus": 0, "scheduling_strategy": runtime.on_node(node)} for place in places]
+        for node, places in by_node.items()
+    }
+    return [{**place, "name": f"{name}-{number}"} for number, place in enumerate(dealt(pinned, most))]
+
+
+def gpu_shares(settings: Settings) -> dict[str, list[Place]]:
+    """By node, the shares that its GPUs are split into: as many as its cores can feed and their memory can hold."""
+    if settings.device is Device.CPU:
+        return {}
     if settings.device is Device.CUDA:
         _await_gpu(settings.gpu_wait.total_seconds())
-    nodes = runtime.nodes()
-    with_gpus = {} if settings.device is Device.CPU else {id_: node for id_, node in nodes.items() if node.get("GPU")}
-    by_node = [_on_node(id_, node, bool(with_gpus), settings.warm_actors) for id_, node in (with_gpus or nodes).items()]
-    places = [place for turn in itertools.zip_longest(*by_node) for place in turn if place]
+    nodes = {node: resources for node, resources in runtime.nodes().items() if resources.get("GPU")}
+    shares = {}
+    for (node, resources), cards in zip(nodes.items(), _cards_of(tuple(nodes)), strict=True):
+        # Ray also counts GPUs that the NVIDIA driver does not know. Their actors find that out, and say so.
+        room = min((card.memory // _GPU_BYTES_AN_ACTOR for card in cards), default=_ACTORS_A_GPU)
+        sharing = max(1, min(_ACTORS_A_GPU, room, int(resources["CPU"] // resources["GPU"])))
+        count = int(min(resources["CPU"], sharing * resources["GPU"]))
+        shares[node] = [{"num_gpus": math.floor(1000 / sharing) / 1000}] * count
+    return shares
+
+
+def dealt(by_node: dict[str, list[Place]], most: float) -> list[Place]:
+    """At least one and at most `most` of the places, from each node in turn. Each takes a core unless it says not."""
+    turns = itertools.zip_longest(*by_node.values())
+    # A cluster that scales from zero answers the request for one place with a node.
+    places = [{"num_cpus": 1, **place} for turn in turns for place in turn if place is not None] or [{"num_cpus": 1}]
     if not cluster_address():
-        most = min(most, psutil.virtual_memory().available // _ACTOR_BYTES)
-    count = math.ceil(min(most, settings.actors or len(places)))
-    places = places[: max(1, count)]
-    if not places:
-        places = [{"num_cpus": 1}]  # a cluster that scales from zero answers this request with a node
-    if settings.warm_actors:
-        kind = "cuda" if with_gpus else "cpu"
-        return [{**place, "name": f"{model}-{kind}-{number}"} for number, place in enumerate(places)]
-    return places
+        each = _GPU_ACTOR_BYTES if "num_gpus" in places[0] else _ACTOR_BYTES
+        most = min(most, psutil.virtual_memory().available // each)
+    return places[: max(1, math.ceil(min(most, len(places))))]
 
 
-def own_device() -> Device:
-    """The device that Ray gave this actor. Ray does not hide the GPUs from an actor that was given none."""
-    return Device.CUDA if ray.get_gpu_ids() else Device.CPU
+def own_device(asked: Device) -> Device:
+    """The device for this actor. Ray does not hide the GPUs from an actor that was given none."""
+    return asked if ray.get_gpu_ids() else Device.CPU
 
 
-def _on_node(id_: str, node: dict[str, float], on_gpu: bool, warm: bool) -> list[Place]:
-    # Warm actors mostly wait, so they reserve no cores: a reindex would never get any.
-    place: Place = {"num_cpus": 0, "scheduling_strategy": runtime.on_node(id_)} if warm else {"num_cpus": 1}
-    if not on_gpu:
-        return [place] * int(node["CPU"])
-    sharing = max(1, min(_ACTORS_A_GPU, int(node["CPU"] // node["GPU"])))
-    count = int(min(node["CPU"], sharing * node["GPU"]))
-    return [{**place, "num_gpus": math.floor(1000 / sharing) / 1000}] * count
+@cache
+def _cards_of(nodes: tuple[str, ...]) -> list[list[gpus.Gpu]]:
+    return runtime.on_nodes(gpus.visible, nodes)
 
 
 def _await_gpu(seconds: float) -> None:

@@ -1,5 +1,6 @@
 """Long-lived Ray actors over a plain class, lent to one caller at a time."""
 
+import logging
 import os
 import queue
 import threading
@@ -10,7 +11,7 @@ from typing import Any, Self
 import ray
 from ray.exceptions import GetTimeoutError, OutOfMemoryError, RayActorError
 
-from schemas.errors import ClusterError
+from schemas.errors import ClusterError, GpuError
 from workers.cluster.runtime import result_of
 
 _START_SECONDS = 900  # to be placed on a node, download a pack and load it
@@ -20,13 +21,15 @@ IDLE_SECONDS = 3600  # after which a shared actor ends itself
 
 Place = dict[str, Any]  # Ray's options for one actor
 
+logger = logging.getLogger(__name__)
+
 
 class ActorLostError(ClusterError):
     """The actor died or hung during a call, and has been replaced. The call may have finished first."""
 
 
 class NoRoomError(ClusterError):
-    """Ray did not place the actor."""
+    """Ray did not place the actor, or it died each time that it started."""
 
 
 class _Host:
@@ -103,23 +106,34 @@ class Actor:
                 ) from None
             except (RayActorError, OutOfMemoryError):
                 self._replace()
-        raise ClusterError("An actor died each time that it started. Check the memory and the logs of Ray's nodes.")
+        raise NoRoomError("An actor died each time that it started. Check the memory and the logs of Ray's nodes.")
 
 
 class ActorPool:
     """A context manager. `call` blocks until an actor is free, and may be used from many threads.
 
     Only started actors are lent. Otherwise two jobs that each got half of a cluster would wait for each other.
+    An actor that finds no room, on a node or on its GPU, is left out. That is an error only when no actor is left.
     """
 
     def __init__(self, make: Callable[[], Any], places: Sequence[Place]) -> None:
-        self.size = len(places)
-        self._actors = [Actor(make, place) for place in places]
+        self.places: list[Place] = []
+        self._make = make
+        self._actors: list[Actor] = []
         self._free: queue.SimpleQueue[Actor | Exception] = queue.SimpleQueue()
-        self._running: set[Actor] = set()
+        self._left_out: list[Actor] = []
         self._waits: list[threading.Thread] = []
-        for actor in self._actors:
-            self._admit(actor)
+        self.add(places)
+
+    @property
+    def size(self) -> int:
+        return len(self.places)
+
+    def add(self, places: Sequence[Place]) -> None:
+        self.places += places
+        for place in places:
+            self._actors.append(Actor(self._make, place))
+            self._admit(self._actors[-1])
 
     def __enter__(self) -> Self:
         return self
@@ -160,13 +174,17 @@ class ActorPool:
         def wait() -> None:
             try:
                 actor.wait_until_started()
-                self._running.add(actor)
                 self._free.put(actor)
-            except Exception as error:
-                if not (self._running and isinstance(error, NoRoomError)):
+            except (NoRoomError, GpuError) as error:
+                self._left_out.append(actor)
+                if len(self._left_out) == self.size:
                     self._free.put(error)
+                else:
+                    logger.warning("Going on with one actor less. %s", error)
+                actor.stop()
+            except Exception as error:
+                self._free.put(error)
 
-        self._running.discard(actor)
         thread = threading.Thread(target=wait, daemon=True)
         self._waits.append(thread)
         thread.start()

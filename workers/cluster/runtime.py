@@ -5,9 +5,9 @@ import os
 import secrets
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import ray
 from ray._private.node import Node
@@ -18,6 +18,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from schemas.errors import ClusterError, FacedexError
 from schemas.privacy import cluster_address
 
+_Result = TypeVar("_Result")
+
+TASK_RETRIES = 6  # of a task whose worker dies
 _LEFT_OUT = ("start_api_server", "start_monitor", "start_log_monitor")
 # Without these, glibc returns each photo's buffers to the system, and workers page-fault them in for the next photo.
 _KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
@@ -130,8 +133,19 @@ def on_node(node: str) -> NodeAffinitySchedulingStrategy:
     return NodeAffinitySchedulingStrategy(node, soft=True)
 
 
+def on_nodes(function: Callable[[], _Result], nodes: Iterable[str]) -> list[_Result]:
+    """Call the function on each of these nodes, in a process that then ends."""
+    remote: Any = ray.remote(num_cpus=0, max_retries=TASK_RETRIES, max_calls=1)(lambda: function())
+    references = [remote.options(scheduling_strategy=on_node(node)).remote() for node in nodes]
+    return [result_of(reference) for reference in references]
+
+
 def free_cores() -> int:
     return int(ray.available_resources().get("CPU", 0))
+
+
+def free_gpus() -> float:
+    return float(ray.available_resources().get("GPU", 0))
 
 
 def result_of(reference: Any, timeout: float | None = None) -> Any:

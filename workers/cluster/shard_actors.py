@@ -18,6 +18,7 @@ from index.tables.view import View
 from schemas.arrays import Floats, Ints
 from schemas.errors import ClusterError
 from schemas.log import Shard
+from schemas.options import Device
 from schemas.privacy import cluster_address
 from schemas.readability import Readability
 from workers.cluster import runtime
@@ -53,25 +54,29 @@ class ShardActors:
 
 
 @contextmanager
-def shard_actors(view: View, node_memory: int | None, verified: bool = False) -> Iterator[ShardActors]:
+def shard_actors(view: View, node_memory: int | None, verified: bool, device: Device) -> Iterator[ShardActors]:
     """`node_memory` caps what each node is taken to have."""
     shards = view.snapshot.release.shards
     needed = sum(shard.memory for shard in shards) / 1e9
     if not cluster_address() and not ray.is_initialized():
         raise ClusterError(_TOO_LARGE.format(needed, "this machine lacks", "Set RAY_ADDRESS to search it on a cluster"))
     with runtime.connected(), ExitStack() as stack:
-        nodes = list(runtime.nodes().values())
+        nodes = runtime.nodes()
         groups = _grouped(shards, max(1, len(nodes)))
-        memory = int(min((min(node["memory"], node_memory or node["memory"]) for node in nodes), default=0))
+        memory = int(min((min(node["memory"], node_memory or node["memory"]) for node in nodes.values()), default=0))
         if not all(fits(sum(shard.memory for shard in group), memory) for group in groups):
             raise ClusterError(
                 _TOO_LARGE.format(needed, f"Ray's {len(nodes)} node(s) lack", "Add nodes, or use smaller shards")
             )
         actors = []
-        for group in groups:
+        for group, node in zip(groups, nodes, strict=False):  # so none lands on the head or on a driver's own node
             # No cores are reserved, so that a lost node's shards can move in beside others.
-            place = {"num_cpus": 0, "memory": sum(shard.memory for shard in group), "scheduling_strategy": "SPREAD"}
-            actors.append(Actor(partial(_load, view, view.dead, group, verified), place))
+            place = {
+                "num_cpus": 0,
+                "memory": sum(shard.memory for shard in group),
+                "scheduling_strategy": runtime.on_node(node),
+            }
+            actors.append(Actor(partial(_load, view, view.dead, group, verified, device), place))
             stack.callback(actors[-1].stop)
         for actor in actors:
             actor.wait_until_started()
@@ -87,10 +92,10 @@ def _grouped(shards: Sequence[Shard], count: int) -> list[list[Shard]]:
     return groups
 
 
-def _load(view: View, dead: Ints, shards: list[Shard], verified: bool) -> ShardSet:
+def _load(view: View, dead: Ints, shards: list[Shard], verified: bool, device: Device) -> ShardSet:
     # The dead rows are passed in because a replacement actor may start after the files that listed them are gone.
     view = View(view.objects, view.snapshot, dead)
     prune_cache(view.objects, view.snapshot.release.blobs)
     if verified:
         verify(view.objects, (blob for shard in shards for blob in shard.blobs))
-    return ShardSet(view, shards)
+    return ShardSet(view, shards, device)  # there is one actor a node, which takes what room its GPUs have left

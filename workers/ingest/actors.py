@@ -1,6 +1,5 @@
 """The driver's side of the ingest actors."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,20 +8,24 @@ from typing import Any
 
 from index.sources.pending import PendingPhoto
 from schemas.log import Recipe
+from schemas.options import Device
 from schemas.settings import NodeCache, Settings
 from workers.cluster import runtime
-from workers.cluster.placement import own_device, places_for
+from workers.cluster.placement import further_places, own_device, places_for
 from workers.cluster.pool import ActorLostError, ActorPool
 from workers.ingest.batches import BATCH_SECONDS, Assignment, BatchResult
 
-_PHOTOS_AN_ACTOR = 8  # fewer photos are finished before another actor could start
-
 
 class PhotoActors:
-    def __init__(self, pool: ActorPool, photo_timeout: float) -> None:
-        self.size = pool.size
+    def __init__(self, pool: ActorPool, settings: Settings) -> None:
+        self._pool, self._settings = pool, settings
         self.wait_until_started = pool.wait_until_started
-        self._call: Callable[..., BatchResult] = partial(pool.call, timeout=BATCH_SECONDS + photo_timeout)
+        self._call: Callable[..., BatchResult] = partial(pool.call, timeout=BATCH_SECONDS + settings.photo_timeout)
+
+    def count_for(self, photos: int) -> int:
+        """The number of actors, after asking for more if this many photos are worth it."""
+        self._pool.add(further_places(self._settings, photos, self._pool.places))
+        return self._pool.size
 
     def process(self, assignment: Assignment, photos: list[PendingPhoto]) -> BatchResult:
         """If the actor is lost, its photos come back as suspects. A suspect photo that loses a second actor fails."""
@@ -42,15 +45,14 @@ def photo_actors(recipe: Recipe, settings: Settings, photos: Callable[[], float]
     """Start the ingest actors. `photos` returns the number of photos to come, and is called once Ray is running."""
     with runtime.connected():
         assert recipe.model
-        most = math.inf if settings.warm_actors else photos() / _PHOTOS_AN_ACTOR
-        places = places_for(settings, most, recipe.model.fingerprint)
-        with ActorPool(partial(_worker, recipe, settings.model, settings.node_cache), places) as pool:
-            yield PhotoActors(pool, settings.photo_timeout)
+        places = places_for(settings, photos(), recipe.model.fingerprint)
+        with ActorPool(partial(_worker, recipe, settings.model, settings.device, settings.node_cache), places) as pool:
+            yield PhotoActors(pool, settings)
 
 
-def _worker(recipe: Recipe, model: str | None, cache: NodeCache) -> Any:
+def _worker(recipe: Recipe, model: str | None, device: Device, cache: NodeCache) -> Any:
     from workers.ingest.worker import PhotoWorker  # the driver need not load OpenVINO
     from workers.vision.decoding import use_large_pillow_blocks
 
     use_large_pillow_blocks()
-    return PhotoWorker(recipe, model, own_device(), cache.path)
+    return PhotoWorker(recipe, model, own_device(device), cache.path)

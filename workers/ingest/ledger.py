@@ -81,4 +81,5 @@ def summary_of(tally: Counter[str], pending: Pending, removal: Removal) -> Inges
         files_skipped=dict(pending.skipped),
         labels_unmatched=tally["unmatched"],
         regions_unreadable=list(counts_in(tally, "bad_regions")),
+        gpu_unused="; ".join(counts_in(tally, "gpu_unused")) or None,
     )

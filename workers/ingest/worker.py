@@ -23,6 +23,7 @@ from schemas.options import Device, Failure
 from workers.ingest.batches import BATCH_SECONDS, Assignment, BatchResult
 from workers.ingest.enrolment import Description, PhotoRows, Sighting
 from workers.models.gallery_pack import gallery_pack
+from workers.vision.devices import gpu_fault
 from workers.vision.metadata import Metadata
 from workers.vision.pipeline import Faces, Pipeline
 
@@ -42,6 +43,7 @@ Fetched = _Files | PhotoError | None  # None if the photo is gone
 class PhotoWorker:
     def __init__(self, recipe: Recipe, model: str | None, device: Device, cache: Path) -> None:
         self._pipeline = Pipeline(gallery_pack(recipe, model), cache, device)
+        self._gpu_fault = None if device is Device.CPU else gpu_fault()
         self._last_job = ""
 
     def process(self, assignment: Assignment, photos: list[PendingPhoto]) -> BatchResult:
@@ -57,6 +59,8 @@ class PhotoWorker:
                 batch.record_next(result)
         finally:
             readers.shutdown(wait=False, cancel_futures=True)
+        if self._gpu_fault:
+            batch.rows.tally[f"gpu_unused.{self._gpu_fault}"] = 1
         return _written(assignment, batch.rows, photos, list(batch.unread))
 
     def give_up(self, assignment: Assignment, photo: PendingPhoto, cause: str) -> BatchResult:

@@ -156,7 +156,7 @@ class LiveGallery:
     def _load(self) -> None:
         snapshot = self._log.require()
         with ExitStack() as stack:
-            searcher = stack.enter_context(open_searcher(View(self.objects, snapshot), self._settings, verified=True))
+            searcher = stack.enter_context(open_searcher(View(self.objects, snapshot), self._settings, lasting=True))
             local = () if searcher.on_actors else searcher.release.blobs
             inodes = {blob.name: local_blob(self.objects, blob).stat().st_ino for blob in local}
             searcher.directory.load()

@@ -14,7 +14,7 @@ from index.sources.photo_files import read_photo
 from schemas.arrays import Floats
 from schemas.errors import InputError, PhotoError
 from schemas.log import Recipe
-from schemas.options import Device, Quality
+from schemas.options import Quality
 from schemas.results import Comparison, FaceResult, QueryResult
 from schemas.settings import Settings
 from workers.models.gallery_pack import gallery_pack
@@ -27,8 +27,7 @@ class ProbeReader:
     """Turns probe photos into faces as the gallery's own were, except that poor faces are embedded too."""
 
     def __init__(self, recipe: Recipe, settings: Settings, lasting: bool = False) -> None:
-        """Left to choose, only a `lasting` process takes a GPU: starting on one is slower than a few photos."""
-        device = settings.device if lasting or settings.device is Device.CUDA else Device.CPU
+        device = settings.search_device(lasting)
         pipeline = Pipeline(gallery_pack(recipe, settings.model), settings.cache, device, os.cpu_count() or 1)
         level = Quality.STANDARD if recipe.quality is Quality.OFF else recipe.quality
         self.recipe = recipe

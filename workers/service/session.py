@@ -52,21 +52,21 @@ class Session:
 
 
 @contextmanager
-def open_searcher(view: View, settings: Settings, verified: bool = False) -> Iterator[Searcher]:
+def open_searcher(view: View, settings: Settings, lasting: bool = False) -> Iterator[Searcher]:
     """In this process while the shards fit, and otherwise on Ray actors.
 
-    `verified` reads every index file through first, which only a process that serves for long can afford.
+    A `lasting` process reads every index file through first, which others cannot afford.
     """
-    release = view.snapshot.release
+    release, device = view.snapshot.release, settings.search_device(lasting)
     prune_cache(view.objects, release.blobs)
     matcher = matcher_for(view, missing_regions(view.snapshot, settings))
     memory = settings.search_memory or psutil.virtual_memory().total
     if fits(sum(shard.memory for shard in release.shards), memory):
-        if verified:
+        if lasting:
             verify(view.objects, release.blobs)
-        yield Searcher(view, matcher=matcher)
+        yield Searcher(view, matcher=matcher, device=device)
         return
     from workers.cluster.shard_actors import shard_actors
 
-    with shard_actors(view, settings.search_memory, verified) as shards:
+    with shard_actors(view, settings.search_memory, lasting, device) as shards:
         yield Searcher(view, shards, matcher)

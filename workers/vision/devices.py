@@ -1,20 +1,32 @@
 """Choosing the CPU or a GPU, and the engine that runs on it."""
 
-import ctypes
+import logging
+import warnings
 from functools import cache
 
-from schemas.errors import ModelError
+from index import gpus
+from schemas.errors import GpuError
 from schemas.options import Device
 from workers.vision.engine import Engine
 
+_NO_GPU = "no NVIDIA GPU with a working driver is visible"
+
+logger = logging.getLogger(__name__)
+
 
 def chosen_device(device: Device) -> Device:
-    """CPU or CUDA. Asking for CUDA where there is none is an error, and never a quiet fall to the CPU."""
-    if device is not Device.CPU and _has_cuda():
-        return Device.CUDA
-    if device is Device.CUDA:
-        raise ModelError("torch sees no CUDA GPU on this machine. Check the driver, or use --device cpu.")
-    return Device.CPU
+    """CPU or CUDA. Asking for CUDA where it does not work is an error, and never a quiet fall to the CPU."""
+    if device is Device.CPU:
+        return device
+    fault = gpu_fault()
+    if fault and device is Device.CUDA:
+        raise GpuError(f"Cannot use CUDA: {fault}.\ndocs/models.md has what it needs. Or use --device cpu.")
+    return Device.CPU if fault else Device.CUDA
+
+
+def gpu_fault() -> str | None:
+    """Why the networks cannot run on a GPU here, or None if they can."""
+    return _kernel_fault() if gpus.visible() else _NO_GPU
 
 
 def open_engine(device: Device, threads: int) -> Engine:
@@ -28,11 +40,16 @@ def open_engine(device: Device, threads: int) -> Engine:
 
 
 @cache
-def _has_cuda() -> bool:
-    try:
-        ctypes.CDLL("libcuda.so.1")  # with no driver, this saves the seconds that importing torch takes
-    except OSError:
-        return False
+def _kernel_fault() -> str | None:
+    """torch calls a card available even if it has no kernels for it, so this runs a small convolution."""
     import torch
 
-    return torch.cuda.is_available()
+    try:
+        with warnings.catch_warnings(action="ignore"):  # they repeat the error
+            ones = torch.ones(1, 1, 3, 3, device="cuda")
+            torch.conv2d(ones, ones).item()
+    except (RuntimeError, AssertionError) as error:  # a torch that was built without CUDA raises the second
+        fault = str(error).strip().splitlines()[0].partition(". ")[0].rstrip(".")
+        logger.warning("The GPU is not usable: %s.", fault)
+        return fault
+    return None

@@ -106,7 +106,8 @@ def _auraface() -> Download:
 
 def _facenet() -> Download:
     release = "https://github.com/timesler/facenet-pytorch/releases/download/v2.2.9"
-    return Download(f"{release}/20180402-114759-vggface2.pt", None)
+    name, digest = "20180402-114759-vggface2.pt", "281cebca8662831adb987a874bdcb36e73f5b1c6dc5ee5878f305e985625d99b"
+    return Download(f"{release}/{name}", digest, known_as=name)  # stored galleries' fingerprints come from the name
 
 
 def _dlib() -> LocalFile:

@@ -6,7 +6,7 @@ import logging
 import os
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -34,7 +34,8 @@ class Download:
     """A file at a URL. It is kept in CACHE/downloads under its own name, where a user may also put it by hand."""
 
     url: str
-    sha256: str | None  # None where the publisher gives none
+    sha256: str
+    known_as: str | None = field(default=None, kw_only=True)  # to fingerprints, if not by its digest
 
     @property
     def name(self) -> str:
@@ -47,10 +48,10 @@ class Download:
         return path
 
     def identity(self) -> str:
-        return self.sha256 or self.name
+        return self.known_as or self.sha256
 
     def _has_published_checksum(self, path: Path) -> bool:
-        return not self.sha256 or weights_digest(path) == self.sha256
+        return weights_digest(path) == self.sha256
 
     def _download(self, target: Path) -> None:
         logger.info("Downloading %s", self.url)
@@ -66,7 +67,7 @@ class Download:
     def _transfer(self, target: Path) -> None:
         from urllib.request import urlopen
 
-        # Unlike a read in parts, a whole read fails on a body that is cut short. There may be no checksum to catch it.
+        # Unlike a read in parts, a whole read fails on a body that is cut short.
         with urlopen(self.url, timeout=_TIMEOUT_SECONDS) as reply:
             target.write_bytes(reply.read())
 

@@ -9,16 +9,19 @@ import ray
 from ray.cluster_utils import Cluster
 
 from benchmarks.synthetic import Faces
-from schemas.errors import ClusterError
+from index import gpus
+from schemas.errors import ClusterError, GpuError
+from schemas.options import Device
 from schemas.settings import Settings
 from tests import servers
 from tests.command import refusal, result
 from tests.galleries import add, build, create, random_vectors, searcher, view_of
 from tests.photos import folder_of_people
 from workers.cluster.mapping import cluster_map
-from workers.cluster.placement import own_device, places_for
+from workers.cluster.placement import gpu_shares, own_device, places_for
 from workers.cluster.pool import ActorPool
 from workers.cluster.runtime import connected, private_head
+from workers.ingest.actors import PhotoActors
 from workers.ingest.batches import Backlog
 from workers.service.session import open_searcher
 
@@ -86,7 +89,6 @@ def test_shards_are_built_and_searched_across_nodes_even_as_one_is_killed(cluste
         running = [threads.submit(load, 200) for _ in range(2)]
         servers.wait_until(lambda: answers or running[0].done())
         job = ray.JobID.from_hex(ray.get_runtime_context().get_job_id())
-        # Ray spreads actors only as best it can, so the node to kill is one that really has one.
         busy = {actor["Address"]["NodeID"] for actor in ray._private.state.actors(job_id=job).values()}
         cluster[0].remove_node(next(node for node in cluster[1] if node.node_id in busy))
         for each in running:
@@ -118,22 +120,85 @@ def test_a_source_that_only_the_driver_can_see_is_a_clear_error(cluster, tmp_pat
     assert "worker cannot see" in refusal("ingest", photos, "--model", "dlib")
 
 
-@pytest.mark.slow
-def test_actors_share_the_gpus_and_take_their_device_from_ray(cluster, monkeypatch):
-    """The GPU is a logical one, so nothing is loaded."""
-
-    def devices(**flags):
-        places = places_for(Settings.load(**flags), 99, "model")
-        with ActorPool(lambda: SimpleNamespace(device=own_device), places[:1]) as pool:
-            return [(place.get("num_gpus"), pool.call("device", timeout=60)) for place in places]
-
-    with connected(), ThreadPoolExecutor(1) as threads:
-        with pytest.raises(ClusterError, match="No GPU joined"):
-            places_for(Settings.load(device="cuda", gpu_wait="0.5s"), 99, "model")
-        waiting = threads.submit(devices, device="cuda")
-        node = cluster[0].add_node(num_cpus=2, num_gpus=1)
+def test_a_pool_goes_on_without_an_actor_that_finds_no_gpu_memory(cluster, tmp_path):
+    def worker():
         try:
+            (tmp_path / "the only room").touch(exist_ok=False)
+        except FileExistsError:
+            raise GpuError("too little free memory") from None
+        return "text"
+
+    with connected():
+        with ActorPool(worker, [{"num_cpus": 0}] * 2) as pool:
+            servers.wait_until(lambda: pool._left_out)
+            assert [pool.call("upper", timeout=60) for _ in range(4)] == ["TEXT"] * 4
+        with ActorPool(worker, [{"num_cpus": 0}] * 2) as pool, pytest.raises(GpuError):
+            pool.call("upper", timeout=60)
+
+
+@pytest.mark.parametrize(
+    ("cores", "gibibytes", "shares"),
+    [(16, [80], [0.062] * 16), (4, [80], [0.25] * 4), (16, [8], [0.5] * 2), (16, [2], [1]), (32, [24, 12], [0.25] * 8)],
+)
+def test_a_gpu_is_shared_by_as_many_actors_as_cores_and_its_memory_allow(monkeypatch, cores, gibibytes, shares):
+    cards = [gpus.Gpu(number, size << 30, 9) for number, size in enumerate(gibibytes)]
+    monkeypatch.setattr("workers.cluster.runtime.nodes", lambda: {"node": {"CPU": cores, "GPU": len(cards)}})
+    monkeypatch.setattr("workers.cluster.placement._cards_of", lambda nodes: [cards])
+    assert [place["num_gpus"] for place in gpu_shares(Settings.load())["node"]] == shares
+
+
+@pytest.mark.slow
+class TestWithALogicalGpu:
+    """Ray counts a GPU that no driver knows, as it does on Apple Silicon or with an AMD card."""
+
+    @pytest.fixture
+    def add_gpu_node(self, cluster):
+        added = []
+        yield lambda: added.append(cluster[0].add_node(num_cpus=2, num_gpus=1, env_vars={"CUDA_VISIBLE_DEVICES": "99"}))
+        for node in added:
+            cluster[0].remove_node(node)
+
+    def test_actors_share_it_and_take_their_device_from_ray(self, add_gpu_node):
+        def devices(**flags):
+            places = places_for(Settings.load(**flags), 9999, "model")
+            with ActorPool(lambda: SimpleNamespace(device=own_device), places[:1]) as pool:
+                return [(place.get("num_gpus"), pool.call("device", Device.CUDA, timeout=60)) for place in places]
+
+        with connected(), ThreadPoolExecutor(1) as threads:
+            with pytest.raises(ClusterError, match="No GPU joined"):
+                places_for(Settings.load(device="cuda", gpu_wait="0.5s"), 99, "model")
+            waiting = threads.submit(devices, device="cuda")
+            add_gpu_node()
             assert waiting.result() == devices() == [(0.5, "cuda")] * 2
             assert set(devices(device="cpu")) == {(None, "cpu")}
-        finally:
-            cluster[0].remove_node(node)
+
+    def test_auto_ingests_on_the_cpu_and_says_why_and_cuda_is_an_error(self, add_gpu_node, tmp_path):
+        add_gpu_node()
+        photos = folder_of_people(tmp_path / "photos", 2, 1)
+        assert "Cannot use CUDA: no NVIDIA GPU" in refusal("ingest", photos, "--model", "dlib", "--device", "cuda")
+        summary = result("ingest", photos)
+        assert summary["faces_accepted"] == 2
+        assert "no NVIDIA GPU" in summary["gpu_unused"]
+
+    def test_only_mapped_tasks_that_reserve_it_may_use_it(self, add_gpu_node):
+        def task(_):
+            return len(ray.get_gpu_ids()), gpus._withheld.get()
+
+        add_gpu_node()
+        for networks, seen in (
+            (Settings.load(), (1, False)),
+            (Settings.load(device="cpu"), (0, True)),
+            (None, (0, True)),
+        ):
+            with cluster_map(1, networks) as run:
+                assert run(task, range(5)) == [seen] * 5
+
+    def test_a_long_ingest_asks_for_more_and_uses_a_node_that_then_joins(self, add_gpu_node):
+        add_gpu_node()
+        settings = Settings.load(actors=4)
+        with connected(), ActorPool(lambda: SimpleNamespace(pid=os.getpid), places_for(settings, 1e9, "model")) as pool:
+            actors = PhotoActors(pool, settings)
+            assert [actors.count_for(photos) for photos in (1000, 60_000, 10**7)] == [2, 3, 4]
+            add_gpu_node()
+            seen = set()
+            servers.wait_until(lambda: seen.add(pool.call("pid", timeout=60)) or len(seen) == 4)

@@ -154,11 +154,11 @@ def test_a_failed_download_keeps_nothing_and_names_the_offline_choices(hub, tmp_
     assert [path.name for path in (tmp_path / "downloads").iterdir() if path.suffix != ".lock"] == []
 
 
-def test_a_download_that_is_cut_short_fails_without_a_checksum(hub, tmp_path):
+def test_a_download_that_is_cut_short_fails(hub, tmp_path):
     url, folder, _ = hub
     (folder / "cut-short.pt").write_bytes(b"weights")
     with pytest.raises(ModelError, match="Cannot download"):
-        Download(f"{url}/cut-short.pt", None).fetch(tmp_path)
+        Download(f"{url}/cut-short.pt", hashlib.sha256(b"weights").hexdigest()).fetch(tmp_path)
 
 
 def test_a_hub_that_refuses_fails_at_once_and_a_file_placed_by_hand_serves(tmp_path, monkeypatch):
@@ -211,3 +211,12 @@ def test_a_broken_pack_is_explained(tmp_path, cache, text, cause):
     (tmp_path / "pack.toml").write_text(text)
     with pytest.raises(ModelError, match=cause):
         Pipeline(find_pack(str(tmp_path)), cache)
+
+
+def test_facenet_is_checked_by_its_digest_and_keeps_the_fingerprint_that_galleries_have_stored(tmp_path):
+    pack = find_pack("facenet")
+    assert pack.fingerprint() == "a9ff751bee8bd92db2feb111d652f708"
+    (tmp_path / "downloads").mkdir()
+    (tmp_path / "downloads" / pack.embedder.name).write_bytes(b"other weights")
+    with pytest.raises(ModelError, match="published checksum"):
+        pack.embedder.fetch(tmp_path)

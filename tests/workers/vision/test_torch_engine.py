@@ -4,6 +4,7 @@ import itertools
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,11 +12,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from index import gpus
 from schemas.errors import GpuError, ModelError
 from schemas.options import Device, Quality
 from tests.photos import astronaut, encoded, hopper, portrait, scene
 from workers.learning.joint_bayes import Head
 from workers.learning.pack_writing import add_head
+from workers.vision import devices
 from workers.vision.conversion import export_onnx, mtcnn_onnx, yunet_onnx
 from workers.vision.devices import open_engine
 from workers.vision.embedder import FEEDS, Embedder
@@ -184,6 +187,33 @@ def test_a_gpu_that_is_nearly_full_gives_the_same_results(tmp_path):
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert vectors == pytest.approx(np.tile(expected, (40, 1)), abs=0.005)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        RuntimeError("CUDA error: no kernel image is available for execution on the device\nCompile with..."),
+        RuntimeError("The NVIDIA driver on your system is too old (found version 12020). Please update..."),
+        AssertionError("Torch not compiled with CUDA enabled"),
+    ],
+)
+def test_a_card_that_cannot_run_a_kernel_is_passed_over_unless_it_was_asked_for(monkeypatch, error):
+    monkeypatch.setattr(gpus, "visible", lambda: [gpus.Gpu(0, 16 << 30, 7)])
+    monkeypatch.setattr(torch, "ones", mock.Mock(side_effect=error))
+    monkeypatch.setattr(devices, "_kernel_fault", devices._kernel_fault.__wrapped__)
+    assert devices.chosen_device(Device.AUTO) is Device.CPU
+    assert str(error)[:36] in devices.gpu_fault()
+    with pytest.raises(GpuError, match=str(error)[:36]):
+        devices.chosen_device(Device.CUDA)
+
+
+@pytest.mark.gpu
+def test_the_driver_and_torch_agree_on_the_card():
+    card, properties = gpus.visible()[0], torch.cuda.get_device_properties(0)
+    assert (card.memory, card.generation) == (properties.total_memory, properties.major)
+    assert gpus.free_memory(card) == pytest.approx(torch.cuda.mem_get_info()[0], rel=0.05)
+    with gpus.withheld():
+        assert devices.chosen_device(Device.AUTO) is Device.CPU
 
 
 def test_an_operation_that_it_lacks_is_named(tmp_path):
