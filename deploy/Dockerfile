@@ -1,5 +1,5 @@
 # From the repository's root:  docker build -f deploy/Dockerfile --target cpu -t facedex:cpu .   (or cuda)
-FROM python:3.11-slim AS base
+FROM python:3.14-slim AS base
 
 # KubeRay's probes call wget.
 RUN apt-get update && apt-get install --yes --no-install-recommends wget && rm -rf /var/lib/apt/lists/*

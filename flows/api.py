@@ -3,8 +3,6 @@
 Each method imports what it needs when it runs, so that `import facedex` and `facedex --help` are quick.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from datetime import date, timedelta

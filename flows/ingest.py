@@ -97,7 +97,7 @@ def synchronise(
 
 
 @step
-def embed_batch(actors: "PhotoActors", assignment: Assignment, batch: list[PendingPhoto]) -> BatchResult:
+def embed_batch(actors: PhotoActors, assignment: Assignment, batch: list[PendingPhoto]) -> BatchResult:
     return actors.process(assignment, batch)
 
 

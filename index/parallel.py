@@ -2,26 +2,25 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Protocol, TypeVar
-
-Task = TypeVar("Task")
-Result = TypeVar("Result")
+from typing import Protocol
 
 
 class MapFunction(Protocol):
     """Like `map`. The function and the tasks may be pickled, and a task may run twice."""
 
-    def __call__(self, function: Callable[[Task], Result], tasks: Sequence[Task], /) -> Iterable[Result]: ...
+    def __call__[Task, Result](
+        self, function: Callable[[Task], Result], tasks: Sequence[Task], /
+    ) -> Iterable[Result]: ...
 
 
-def in_parts(items: Iterable[Task], size: int) -> Iterator[list[Task]]:
+def in_parts[Task](items: Iterable[Task], size: int) -> Iterator[list[Task]]:
     """Split the items, lazily, into lists of `size`. The last list may be shorter."""
     remaining = iter(items)
     while part := list(itertools.islice(remaining, size)):
         yield part
 
 
-def in_parts_of(items: Iterable[Task], weights: Iterable[int], most: int) -> Iterator[list[Task]]:
+def in_parts_of[Task](items: Iterable[Task], weights: Iterable[int], most: int) -> Iterator[list[Task]]:
     """Split the items into lists whose total weight is at most `most`. A heavier item gets a list to itself."""
     part: list[Task] = []
     total = 0

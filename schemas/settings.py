@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
@@ -16,7 +16,6 @@ from schemas.privacy import cluster_address
 
 MAX_K = 1000
 
-_Options = TypeVar("_Options", bound=BaseModel)
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 _LONGEST = timedelta(days=36500)
@@ -107,7 +106,7 @@ class Settings(BaseSettings):
         return from_flags(cls, flags)
 
 
-def from_flags(kind: type[_Options], flags: Mapping[str, Any]) -> _Options:
+def from_flags[Options: BaseModel](kind: type[Options], flags: Mapping[str, Any]) -> Options:
     """A flag that is None was not given. A bad value is blamed on its flag, or else on its variable."""
     if unknown := set(flags) - set(kind.model_fields):
         raise UsageError(f"There is no setting {min(unknown)!r}. docs/commands.md lists them.")

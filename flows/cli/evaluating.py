@@ -67,7 +67,7 @@ def identify(
 
 
 def _evaluate(
-    protocol: Callable[["Evaluator"], tuple["BaseModel", "Findings"]],
+    protocol: Callable[[Evaluator], tuple[BaseModel, Findings]],
     photos: Path,
     model: str | None,
     gallery: str | None,

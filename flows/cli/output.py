@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 _MOST_LISTED = 50
 
 
-def show(result: "BaseModel", as_json: bool) -> None:
+def show(result: BaseModel, as_json: bool) -> None:
     from schemas.results import Receipt, SearchResults
     from schemas.summaries import CleanupSummary, DemoSummary, People, Photos, Rules
 
@@ -39,7 +39,7 @@ def show(result: "BaseModel", as_json: bool) -> None:
     sys.stdout.flush()
 
 
-def _figure_lines(result: "BaseModel", left_out: set[str] | None = None) -> Iterator[str]:
+def _figure_lines(result: BaseModel, left_out: set[str] | None = None) -> Iterator[str]:
     fields = sorted(result.model_dump(exclude=left_out).items(), key=lambda field: field[0].startswith("threshold"))
     figures = {name: value for name, value in fields if value not in (None, {}, [])}
     labels = {name: name.removesuffix("_bytes" if name != "code_bytes" else "").replace("_", " ") for name in figures}
@@ -75,7 +75,7 @@ def _text(value: object) -> str:
     return str(value)
 
 
-def _search_lines(results: "SearchResults") -> Iterator[str]:
+def _search_lines(results: SearchResults) -> Iterator[str]:
     for result in results.results:
         if not result.faces:
             yield f"{result.query}: {result.error or 'no face found'}"
@@ -95,7 +95,7 @@ def _search_lines(results: "SearchResults") -> Iterator[str]:
                 yield "  no faces to compare with"
 
 
-def _hit_lines(hits: Sequence["Hit"]) -> Iterator[str]:
+def _hit_lines(hits: Sequence[Hit]) -> Iterator[str]:
     """A name that comes only from the face's person is a guess, and has a question mark."""
     names = [hit.identity or (f"{hit.person_name}?" if hit.person_name else "-") for hit in hits]
     width = max(map(len, names), default=0)
@@ -106,14 +106,14 @@ def _hit_lines(hits: Sequence["Hit"]) -> Iterator[str]:
         yield from (f"  {'':6}  {'copy':5}  {'':<{width}}  {copy.photo}" for copy in (hit.copies or [])[:3])
 
 
-def _people_lines(found: "People") -> Iterator[str]:
+def _people_lines(found: People) -> Iterator[str]:
     yield f"{'Person':<16}  {'Photos':>7}  Name"
     yield from (f"{person.person_id}  {person.photos:>7,}  {person.name or '-'}" for person in found.people)
     if found.total > len(found.people):
         yield f"and {found.total - len(found.people):,} more, which --limit {found.total} lists"
 
 
-def _receipt_lines(receipt: "Receipt") -> Iterator[str]:
+def _receipt_lines(receipt: Receipt) -> Iterator[str]:
     if receipt.preview:
         yield f"This would erase {len(receipt.would_erase):,} face(s)" + (":" if receipt.would_erase else ".")
         yield from (f"  {face.face_id}  {face.identity or '-'}  {face.photo}" for face in receipt.would_erase)
@@ -129,7 +129,7 @@ def _receipt_lines(receipt: "Receipt") -> Iterator[str]:
     yield from _figure_lines(receipt, shown_above)
 
 
-def _cleanup_lines(summary: "CleanupSummary") -> Iterator[str]:
+def _cleanup_lines(summary: CleanupSummary) -> Iterator[str]:
     yield from _figure_lines(summary, {"likely_merges"})
     if summary.likely_merges:
         yield "likely merges, to look at; `facedex label --person ID --as NAME` on both merges them"
@@ -143,14 +143,14 @@ def _cleanup_lines(summary: "CleanupSummary") -> Iterator[str]:
     yield from _first_of(lines)
 
 
-def _rule_lines(rules: "Rules") -> Iterator[str]:
+def _rule_lines(rules: Rules) -> Iterator[str]:
     for rule in rules.rules:
         yield f"{rule.label or '(a name that was stored only as a hash)'} means {rule.identity}"
     if not rules.rules:
         yield "There are no rules."
 
 
-def _demo_lines(summary: "DemoSummary") -> Iterator[str]:
+def _demo_lines(summary: DemoSummary) -> Iterator[str]:
     yield f"Ingested {summary.ingest.photos_processed} photos and indexed {summary.reindex.faces} faces."
     yield f"Grouped them into {summary.people} people, and labelled one face of each ({summary.faces_labelled} in all)."
     yield "Held-out photo      Found       Score"

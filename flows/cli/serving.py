@@ -96,7 +96,7 @@ def deployments(
 
 def _prepared(
     source: str, gallery: str | None, model: str | None, quality: str | None, **flags: object
-) -> tuple["Source", "Settings"]:
+) -> tuple[Source, Settings]:
     """Make or check the gallery, and give the settings that a process which runs for long goes on with."""
     from flows.ingest import prepare
     from index.tables.job import Job
@@ -115,7 +115,7 @@ def _prepared(
     return photos, settings.model_copy(update={**lasting, "model": None, "quality": None})
 
 
-def _for_children(settings: "Settings") -> dict[str, str]:
+def _for_children(settings: Settings) -> dict[str, str]:
     """This process's environment, with the flags that it was given as variables."""
     environment = dict(os.environ)
     for name in ("gallery", "cache", "labels", "warm_actors", "model", "quality", "device", "host", "port"):

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextvars import copy_context
 from functools import partial
-from typing import ParamSpec, TypeVar
 
 from prefect import Flow, Task, task
 from prefect.cache_policies import NO_CACHE
@@ -18,12 +17,8 @@ from pydantic import BaseModel
 from index.parallel import MapFunction
 from schemas.errors import FacedexError, UsageError
 
-P = ParamSpec("P")
-R = TypeVar("R")
-Item = TypeVar("Item")
 
-
-def step(function: Callable[P, R], name: str | None = None) -> Callable[P, R]:
+def step[**P, R](function: Callable[P, R], name: str | None = None) -> Callable[P, R]:
     """Make a function a Prefect task whenever it is called within a flow run."""
     # Prefect would otherwise hash the arguments, and walk through each batch of photos looking for futures.
     as_task: Task[[Callable[[], R]], R] = task(
@@ -40,14 +35,14 @@ def step(function: Callable[P, R], name: str | None = None) -> Callable[P, R]:
 def as_tasks(run: MapFunction) -> MapFunction:
     """Make each call of a map function a task, named for the function that it maps."""
 
-    def run_as_task(function: Callable[[Item], R], tasks: Sequence[Item], /) -> Iterable[R]:
+    def run_as_task[Item, R](function: Callable[[Item], R], tasks: Sequence[Item], /) -> Iterable[R]:
         name = getattr(function, "func", function).__name__.lstrip("_")
         return step(run, name)(function, tasks) if tasks else []
 
     return run_as_task
 
 
-def start(flow: Flow[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
+def start[**P, R](flow: Flow[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
     if not get_current_settings().api.url:
         return flow.fn(*args, **kwargs)
     require_server()
@@ -65,7 +60,7 @@ def report(key: str, summary: BaseModel) -> None:
         create_table_artifact(rows, key=key)
 
 
-def in_flight(function: Callable[[Item], R], take: Callable[[], Item], most: int) -> Iterator[R]:
+def in_flight[Item, R](function: Callable[[Item], R], take: Callable[[], Item], most: int) -> Iterator[R]:
     """Keep up to `most` calls running on what `take` gives, until it gives nothing and none is left."""
     threads = ThreadPoolExecutor(most)
     running: set[Future[R]] = set()
@@ -81,7 +76,7 @@ def in_flight(function: Callable[[Item], R], take: Callable[[], Item], most: int
         threads.shutdown(wait=False, cancel_futures=True)  # calls still running end when their actors are stopped
 
 
-def _call(work: Callable[[], R]) -> R:
+def _call[R](work: Callable[[], R]) -> R:
     return work()
 
 

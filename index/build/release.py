@@ -109,7 +109,7 @@ def make_release(
     )
 
 
-def _plan(steps: "_Steps", run: MapFunction, full: bool, shard_size: int | None, most_dead: float) -> BuildPlan:
+def _plan(steps: _Steps, run: MapFunction, full: bool, shard_size: int | None, most_dead: float) -> BuildPlan:
     """Choose between building afresh, extending the present release, and keeping an exact release as it is."""
     view, old = steps.view, steps.view.snapshot.release
     size = shard_size or shard_size_for(view.snapshot.faces)

@@ -60,7 +60,7 @@ def audit_command(objects: Objects, command: str, faces: Iterable[str]) -> None:
     """Record a command under the user's name. A failed write only warns, so a read-only gallery still answers."""
     try:
         user = getpass.getuser()
-    except (KeyError, OSError):  # a container's user may have no name
+    except KeyError, OSError:  # a container's user may have no name
         user = str(os.getuid())
     log = AuditLog(objects)
     log.record(f"user:{user}", command, faces)
@@ -117,5 +117,5 @@ def _read(objects: Objects, key: str) -> pa.Table:
     try:
         rows = pq.ParquetFile(pa.BufferReader(objects.get(key))).read()
         return pa.concat_tables([AUDIT.empty_table(), rows], promote_options="default")
-    except (pa.ArrowInvalid, OSError):
+    except pa.ArrowInvalid, OSError:
         raise GalleryError(f"{objects.uri}/{key} is damaged. Restore it from a backup, or delete it.") from None

@@ -54,7 +54,7 @@ def import_rows(job: Job, rows: pa.Table, photo_keys: PhotoKeys | None = None) -
 def _edit(view: View, rows: pa.Table, photo_keys: PhotoKeys) -> tuple[Edit, Counter[str]]:
     photos = rows["photo"].to_pylist()
     keys, vectors = keys_of(photos), vectors_of(rows, view.snapshot.recipe.dimension)
-    ids = list(map(face_id, photos, keys.tolist(), map(np.ndarray.tobytes, vectors)))
+    ids = list(map(face_id, photos, keys.tolist(), map(np.ndarray.tobytes, vectors), strict=True))
     columns = {
         **dict(zip(rows.column_names, rows.columns, strict=True)),
         "key": keys,

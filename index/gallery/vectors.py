@@ -62,5 +62,5 @@ def rows_of_vectors(values: np.ndarray, dimension: int | None, origin: object) -
 def _npy(origin: object) -> Iterator[None]:
     try:
         yield
-    except (ValueError, EOFError, TypeError, SyntaxError, OverflowError, TokenError):
+    except ValueError, EOFError, TypeError, SyntaxError, OverflowError, TokenError:
         raise InputError(f"{origin} is not a whole .npy file of numbers. Write it with numpy.save.") from None

@@ -6,7 +6,6 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import TypeVar
 
 from index.objects.interface import Objects
 from schemas.errors import GalleryError, MissingObjectError, StorageError
@@ -15,8 +14,6 @@ from schemas.log import FORMAT, Change, Commit, Recipe, Snapshot
 _CHECKPOINT = "log/checkpoint.json"
 _CHECKPOINT_EVERY = 8
 _WRITE_ATTEMPTS = 4
-
-_Stored = TypeVar("_Stored", Commit, Snapshot)
 
 
 class Log:
@@ -118,7 +115,7 @@ class Log:
             time.sleep(0.02 * 2**attempt)
         raise failure
 
-    def _read(self, key: str, kind: type[_Stored]) -> _Stored | None:
+    def _read[Stored: (Commit, Snapshot)](self, key: str, kind: type[Stored]) -> Stored | None:
         try:
             fields = json.loads(self.objects.get(key))
             if fields["format"] > FORMAT:
@@ -129,7 +126,7 @@ class Log:
             return kind.model_validate(fields)
         except MissingObjectError:
             return None
-        except (ValueError, KeyError, TypeError):
+        except ValueError, KeyError, TypeError:
             remedy = "Delete it; it is rebuilt" if key == _CHECKPOINT else "Restore it from a backup"
             raise GalleryError(f"{self.objects.uri}/{key} is damaged. {remedy}.") from None
 

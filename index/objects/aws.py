@@ -114,7 +114,7 @@ def _timestamp(value: str) -> datetime:
     """Parse a timestamp quickly. A listing has one for each key, and botocore's parser would take most of its time."""
     try:
         return datetime.fromisoformat(value)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return botocore.utils.parse_timestamp(value)
 
 

@@ -37,7 +37,7 @@ class Bucket:
         self._honours_conditions = False
 
     @property
-    def _client(self) -> "S3Client":
+    def _client(self) -> S3Client:
         client: S3Client = aws_client("s3")
         return client
 
@@ -117,7 +117,7 @@ class Bucket:
             if client.get_bucket_versioning(Bucket=self.name).get("Status"):
                 self._delete_old_versions(client, full_prefix)
 
-    def _abort_uploads(self, client: "S3Client", full_prefix: str, in_use: Callable[[], tuple[str, ...]]) -> None:
+    def _abort_uploads(self, client: S3Client, full_prefix: str, in_use: Callable[[], tuple[str, ...]]) -> None:
         """Abort the unfinished multipart uploads, except under the prefixes that are in use."""
         pages = client.get_paginator("list_multipart_uploads").paginate(Bucket=self.name, Prefix=full_prefix)
         uploads = [upload for page in pages for upload in page.get("Uploads", [])]
@@ -127,7 +127,7 @@ class Bucket:
             if not key.startswith(spared):
                 client.abort_multipart_upload(Bucket=self.name, Key=upload["Key"], UploadId=upload["UploadId"])
 
-    def _delete_old_versions(self, client: "S3Client", full_prefix: str) -> None:
+    def _delete_old_versions(self, client: S3Client, full_prefix: str) -> None:
         pages = list(client.get_paginator("list_object_versions").paginate(Bucket=self.name, Prefix=full_prefix))
         for page in pages:
             for version in page.get("Versions", []):

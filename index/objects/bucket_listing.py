@@ -17,7 +17,7 @@ _PARALLEL = 8
 _MOST_FOLDERS = 256  # each folder costs a request, so beyond this it is quicker to page through the parent
 
 
-def list_objects(client: "S3Client", bucket: str, prefix: str) -> Iterator["ObjectTypeDef"]:
+def list_objects(client: S3Client, bucket: str, prefix: str) -> Iterator[ObjectTypeDef]:
     """Every object under the prefix, in no stated order. If one page does not hold them, folders are listed apart."""
     first = client.list_objects_v2(Bucket=bucket, Prefix=prefix)
     yield from first.get("Contents", [])
@@ -26,7 +26,7 @@ def list_objects(client: "S3Client", bucket: str, prefix: str) -> Iterator["Obje
         yield from (item for item in _by_folders(client, bucket, prefix) if item["Key"] not in given)
 
 
-def _by_folders(client: "S3Client", bucket: str, prefix: str) -> Iterator["ObjectTypeDef"]:
+def _by_folders(client: S3Client, bucket: str, prefix: str) -> Iterator[ObjectTypeDef]:
     """Descend to the first level that has several folders, and list those folders in parallel."""
     level = client.list_objects_v2(Bucket=bucket, Prefix=prefix, Delimiter="/")
     folders = list({each["Prefix"] for each in level.get("CommonPrefixes", [])})
@@ -40,10 +40,10 @@ def _by_folders(client: "S3Client", bucket: str, prefix: str) -> Iterator["Objec
         yield from _side_by_side(client, bucket, sorted(folders))
 
 
-def _side_by_side(client: "S3Client", bucket: str, prefixes: list[str]) -> Iterator["ObjectTypeDef"]:
+def _side_by_side(client: S3Client, bucket: str, prefixes: list[str]) -> Iterator[ObjectTypeDef]:
     """Page through the prefixes, `_PARALLEL` at a time. A next page is requested before the current page is yielded."""
 
-    def page(prefix: str, token: str | None = None) -> "ListObjectsV2OutputTypeDef":
+    def page(prefix: str, token: str | None = None) -> ListObjectsV2OutputTypeDef:
         if token:
             return client.list_objects_v2(Bucket=bucket, Prefix=prefix, ContinuationToken=token)
         return client.list_objects_v2(Bucket=bucket, Prefix=prefix)

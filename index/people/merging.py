@@ -22,15 +22,15 @@ class Limits:
     photos: set[str] = field(default_factory=set)
     people: set[int] = field(default_factory=set)  # that its faces were in
     apart: set[int] = field(default_factory=set)  # the people that some face of it is not
-    taken_by: "Limits | None" = None
+    taken_by: Limits | None = None
 
-    def latest(self) -> "Limits":
+    def latest(self) -> Limits:
         limits = self
         while limits.taken_by:
             limits = limits.taken_by
         return limits
 
-    def allow(self, other: "Limits") -> bool:
+    def allow(self, other: Limits) -> bool:
         if other is self:
             return True
         if self.name and other.name:
@@ -38,7 +38,7 @@ class Limits:
         unopposed = self.apart.isdisjoint(other.people) and other.apart.isdisjoint(self.people)
         return unopposed and self.photos.isdisjoint(other.photos)
 
-    def join(self, other: "Limits") -> None:
+    def join(self, other: Limits) -> None:
         if other is self:
             return
         large, small = (self, other) if len(self.photos) >= len(other.photos) else (other, self)

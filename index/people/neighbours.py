@@ -37,7 +37,7 @@ class Pairs(NamedTuple):
     scores: Floats
     penalties: Floats  # of both faces together
 
-    def only(self, wanted: Mask) -> "Pairs":
+    def only(self, wanted: Mask) -> Pairs:
         return Pairs(self.asked[wanted], self.found.filter(wanted), self.scores[wanted], self.penalties[wanted])
 
 

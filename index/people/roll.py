@@ -53,7 +53,7 @@ class Roll:
         wanted = wanted[~among(wanted, self._people)]
         self._people = distinct(self._people, wanted)
         rosters = self.view.lookup("rosters", wanted, _COLUMNS)
-        loaded = list(map(Member, *(rosters[column].to_pylist() for column in _COLUMNS)))
+        loaded = list(map(Member, *(rosters[column].to_pylist() for column in _COLUMNS), strict=True))
         for member in loaded:
             self._stored[member] = _values(member)
             self.add(member)

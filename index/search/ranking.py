@@ -18,11 +18,11 @@ class Ranking(NamedTuple):
     scores: Floats  # (queries, k)
     rows: Ints
 
-    def shifted(self, first: int) -> "Ranking":
+    def shifted(self, first: int) -> Ranking:
         """This ranking, with its rows numbered from `first`."""
         return Ranking(self.scores, np.where(self.rows < 0, -1, self.rows + first)) if first else self
 
-    def reaching(self, least: float) -> "Ranking":
+    def reaching(self, least: float) -> Ranking:
         """This ranking, with the entries that score below `least` turned into padding."""
         short = self.scores < least
         if not short.any():

@@ -44,7 +44,7 @@ class _Judged(NamedTuple):
     demoted: Mask
     faces: pa.Table
 
-    def columns(self, chosen: Ints) -> "_Judged":
+    def columns(self, chosen: Ints) -> _Judged:
         """Select or reorder each probe's faces. `chosen` is (places,) for all probes alike, or (probes, places)."""
         at = np.arange(len(self.rows))[:, None], chosen
         return _Judged(self.scores[at], self.rows[at], self.matches[at], self.demoted[at], self.faces)

@@ -163,7 +163,7 @@ def scan(index: Any, projected: Floats, lists: Lists, count: int, lists_a_call: 
 def _reading(objects: Objects) -> Iterator[None]:
     try:
         yield
-    except (RuntimeError, pa.ArrowInvalid):
+    except RuntimeError, pa.ArrowInvalid:
         raise _damaged(objects) from None
 
 

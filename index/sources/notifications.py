@@ -21,7 +21,7 @@ def photos_in(message: bytes | str) -> list[str]:
         photos = _photos(json.loads(message))
         if not all(map(_is_possible, photos)):
             raise ValueError
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+    except ValueError, KeyError, TypeError, AttributeError, RecursionError:
         raise InputError('This is no S3, SNS or EventBridge notification, nor {"photos": [URI, ...]}.') from None
     return photos
 

@@ -69,6 +69,6 @@ def _is_gone(folder: str) -> bool:
                 return next(open_objects(folder).entries(), None) is None
             with os.scandir(folder) as items:
                 return next(items, None) is None
-        except (FileNotFoundError, NotADirectoryError, MissingBucketError):
+        except FileNotFoundError, NotADirectoryError, MissingBucketError:
             return True
     return False

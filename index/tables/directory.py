@@ -41,7 +41,7 @@ class Directory:
         if self._layers is None:
             self._layers = _stacked([], self._view.scan("members", _COLUMNS), _NONE)
 
-    def after(self, view: View, died: Ints) -> "Directory":
+    def after(self, view: View, died: Ints) -> Directory:
         """The directory of a later snapshot. `died` has the serials that died in between."""
         if self._layers is None:
             return Directory(view)

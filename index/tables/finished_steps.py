@@ -4,7 +4,6 @@ import hashlib
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar
 
 from pydantic import ValidationError
 
@@ -18,10 +17,8 @@ ALL = "receipts/"
 BUILDS = f"{ALL}build-"
 MIGRATION = f"{ALL}migration-"
 
-Step = TypeVar("Step", bound=Record)
 
-
-def once(
+def once[Step: Record](
     objects: Objects, job: str, kind: type[Step], inputs: str, make: Callable[[], Step | None]
 ) -> tuple[Step | None, bool]:
     """Run `make`, unless a receipt holds its result. Returns the result, and whether it came from a receipt.

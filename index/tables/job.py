@@ -4,7 +4,7 @@ import uuid
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from itertools import compress
-from typing import Self, TypeVar
+from typing import Self
 
 import numpy as np
 
@@ -18,8 +18,6 @@ from index.tables.view import View
 from schemas.arrays import Ints
 from schemas.errors import GalleryError
 from schemas.log import Change, Grouped, Snapshot, TableFile
-
-Outcome = TypeVar("Outcome")
 
 
 class Job:
@@ -101,7 +99,7 @@ class Job:
 
         return (not segment.files and covers <= before.covers) or self.publish(prepare)
 
-    def apply(self, plan: Callable[[View], tuple[Edit, Outcome]]) -> Outcome:
+    def apply[Outcome](self, plan: Callable[[View], tuple[Edit, Outcome]]) -> Outcome:
         """Commit the edit that `plan` makes of the newest view, planning again after each conflict."""
         while True:
             self.refresh()

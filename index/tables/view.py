@@ -62,7 +62,7 @@ class View:
                 stack.callback(lease.release)
             yield cls.latest(objects)
 
-    def __reduce__(self) -> tuple[type["View"], tuple[Objects, Snapshot]]:
+    def __reduce__(self) -> tuple[type[View], tuple[Objects, Snapshot]]:
         return View, (self.objects, self.snapshot)
 
     def require_lease(self, job: str) -> None:

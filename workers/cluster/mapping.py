@@ -12,7 +12,7 @@ from typing import Any
 import ray
 
 from index import gpus
-from index.parallel import MapFunction, Result, Task
+from index.parallel import MapFunction
 from schemas.errors import ClusterError
 from schemas.options import Device
 from schemas.privacy import cluster_address
@@ -36,7 +36,7 @@ def cluster_map(least_tasks: float, networks: Settings | None = None) -> Iterato
     with ExitStack() as stack:
         gpu_pool = cache(lambda: networks and stack.enter_context(_gpu_pool(networks)))
 
-        def run(function: Callable[[Task], Result], tasks: Sequence[Task], /) -> Iterable[Result]:
+        def run[Task, Result](function: Callable[[Task], Result], tasks: Sequence[Task], /) -> Iterable[Result]:
             shared_out = len(tasks) >= (2 if ray.is_initialized() else least_tasks)
             if not tasks or not (shared_out or cluster_address()):
                 return [function(task) for task in tasks]
@@ -64,7 +64,7 @@ def on_every_node(function: Callable[[], None]) -> None:
             runtime.on_nodes(function, runtime.nodes())
 
 
-def _call(function: Callable[[Task], Result], task: Task) -> Result:
+def _call[Task, Result](function: Callable[[Task], Result], task: Task) -> Result:
     with gpus.withheld():
         return function(task)
 
@@ -81,7 +81,7 @@ def _gpu_pool(settings: Settings) -> Iterator[ActorPool | None]:
         yield pool
 
 
-def _on_actor(pool: ActorPool, function: Callable[[Task], Result], task: Task) -> Result:
+def _on_actor[Task, Result](pool: ActorPool, function: Callable[[Task], Result], task: Task) -> Result:
     for _ in range(1 + runtime.TASK_RETRIES):
         with suppress(ActorLostError):
             result: Result = pool.call("call", function, task, timeout=_GPU_TASK_SECONDS)

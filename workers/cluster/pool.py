@@ -104,7 +104,7 @@ class Actor:
                 raise NoRoomError(
                     f"Ray found no room for an actor in {_START_SECONDS} s. Check `ray status`."
                 ) from None
-            except (RayActorError, OutOfMemoryError):
+            except RayActorError, OutOfMemoryError:
                 self._replace()
         raise NoRoomError("An actor died each time that it started. Check the memory and the logs of Ray's nodes.")
 

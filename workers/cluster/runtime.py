@@ -7,7 +7,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import ray
 from ray._private.node import Node
@@ -17,8 +17,6 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from schemas.errors import ClusterError, FacedexError
 from schemas.privacy import cluster_address
-
-_Result = TypeVar("_Result")
 
 TASK_RETRIES = 6  # of a task whose worker dies
 _LEFT_OUT = ("start_api_server", "start_monitor", "start_log_monitor")
@@ -133,7 +131,7 @@ def on_node(node: str) -> NodeAffinitySchedulingStrategy:
     return NodeAffinitySchedulingStrategy(node, soft=True)
 
 
-def on_nodes(function: Callable[[], _Result], nodes: Iterable[str]) -> list[_Result]:
+def on_nodes[Result](function: Callable[[], Result], nodes: Iterable[str]) -> list[Result]:
     """Call the function on each of these nodes, in a process that then ends."""
     remote: Any = ray.remote(num_cpus=0, max_retries=TASK_RETRIES, max_calls=1)(lambda: function())
     references = [remote.options(scheduling_strategy=on_node(node)).remote() for node in nodes]

@@ -37,7 +37,7 @@ class Sighting(NamedTuple):
     levels: list[str]
 
     @classmethod
-    def of(cls, faces: Faces) -> "Sighting":
+    def of(cls, faces: Faces) -> Sighting:
         vectors = iter(faces.vectors)
         columns = (
             [face == 0 for face in range(len(faces))],

@@ -5,13 +5,9 @@ import queue
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Generic, TypeVar
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
-class Lane(Generic[Item, Result]):
+class Lane[Item, Result]:
     """`work` gives one result for each item, in order."""
 
     def __init__(self, work: Callable[[list[Item]], Sequence[Result]], most: int) -> None:

@@ -43,7 +43,7 @@ def photos(
     return list_photos(view, [*showing, *like], first, stop, spellings(prefix))
 
 
-def faces_like(session: "Session", settings: Settings, probes: Sequence[str | bytes]) -> list[list[str]]:
+def faces_like(session: Session, settings: Settings, probes: Sequence[str | bytes]) -> list[list[str]]:
     """The faces of each person among the probes' main faces. Probes that find the same faces are one person."""
     from index.people.likeness import grouped_with  # these load FAISS
     from workers.service.searching import main_vectors

@@ -84,7 +84,7 @@ def photo_results(
 def compare_photos(
     photos: Sequence[str], found: Sequence[Faces | PhotoError], matcher: Matcher, fmr: float
 ) -> Comparison:
-    a, b = map(main_vector, photos, found)
+    a, b = map(main_vector, photos, found, strict=True)
     score = round(min(1.0, float(a @ b)), 6)
     stated = matcher.threshold(fmr, faces=1)
     penalty = matcher.readability.penalties(np.stack([a, b])).sum(keepdims=True)

@@ -24,7 +24,7 @@ _TIMEOUT = httpx.Timeout(600, connect=10)
 
 
 def search_remotely(
-    settings: Settings, photos: Sequence[str | bytes], vectors: "GivenVectors | None", asked: Asked
+    settings: Settings, photos: Sequence[str | bytes], vectors: GivenVectors | None, asked: Asked
 ) -> SearchResults:
     """Ask the query worker at `settings.server`, which also writes the audit rows."""
     key = settings.key.get_secret_value().strip()
@@ -38,7 +38,7 @@ def search_remotely(
         if vectors is not None:
             name, rows = given_vectors(vectors, None)
             return SearchResults(results=vector_results(name, worker.search_vectors(rows, asked.k)))
-        return SearchResults(results=list(map(worker.search_photo, names_of(photos), photos)))
+        return SearchResults(results=list(map(worker.search_photo, names_of(photos), photos, strict=True)))
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ def stored_spellings(path: str) -> tuple[str, ...]:
 
 
 def search(
-    session: Session, settings: Settings, photos: Sequence[str | bytes], vectors: "GivenVectors | None", asked: Asked
+    session: Session, settings: Settings, photos: Sequence[str | bytes], vectors: GivenVectors | None, asked: Asked
 ) -> SearchResults:
     """Search the gallery's newest snapshot from this process, for the photos or else the vectors."""
     view = View.latest(open_gallery(settings))
@@ -96,14 +96,14 @@ def main_vectors(session: Session, settings: Settings, snapshot: Snapshot, photo
     from workers.service.probes import main_vector
 
     found = session.reader(snapshot.recipe, settings).read(photos)
-    return np.stack(list(map(main_vector, names_of(photos), found)))
+    return np.stack(list(map(main_vector, names_of(photos), found, strict=True)))
 
 
 def vector_results(name: str, answers: Sequence[FaceResult]) -> list[QueryResult]:
     return [QueryResult(query=f"{name}[{row}]", faces=[answer]) for row, answer in enumerate(answers)]
 
 
-def given_vectors(vectors: "GivenVectors", dimension: int | None) -> tuple[str, Floats]:
+def given_vectors(vectors: GivenVectors, dimension: int | None) -> tuple[str, Floats]:
     """A name for the results, and the unit vectors of an .npy file or an array."""
     if isinstance(vectors, str | os.PathLike):
         return Path(vectors).name, read_npy(Path(vectors), dimension)

@@ -41,7 +41,7 @@ class Session:
             self._searcher = None if searcher.on_actors else searcher
             yield searcher
 
-    def reader(self, recipe: Recipe, settings: Settings) -> "ProbeReader":
+    def reader(self, recipe: Recipe, settings: Settings) -> ProbeReader:
         from workers.service.probes import ProbeReader  # a search by vectors needs no image library
 
         wanted = recipe, settings.model, settings.device

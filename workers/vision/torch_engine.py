@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -16,8 +15,6 @@ from workers.vision.cuda_graphs import CudaGraphs, Pending
 from workers.vision.engine import Feed, Network, Scanner, by_shape
 from workers.vision.sheets import Sheet, rounded_up, sheets
 from workers.vision.torch_graph import TorchGraph
-
-_Result = TypeVar("_Result")
 
 _CALL_PIXELS = 2048 * 2048  # of a sheet, until memory runs out; a batch of crops has up to half as many
 _LEAST_BATCH = 4  # smaller batches are padded to this, which takes a GPU no longer
@@ -84,7 +81,7 @@ class TorchEngine:
                 torch.cuda.synchronize()  # the graphs run on a stream of their own
         return module
 
-    def _within_memory(self, run: Callable[[], _Result], least_pixels: int) -> _Result:
+    def _within_memory[Result](self, run: Callable[[], Result], least_pixels: int) -> Result:
         """When memory runs out, halve the size of all calls for good, and try again."""
         while True:
             tried = self._call_pixels
