@@ -9,6 +9,7 @@ from flows.runtime.steps import as_tasks, report, step
 from index.build.release import build_release
 from index.matching.calibration import recalibrate
 from index.objects.opening import open_gallery
+from index.people.look_alikes import measure_look_alikes
 from index.tables.job import Job
 from schemas.settings import Settings
 from schemas.summaries import ReindexSummary
@@ -25,8 +26,9 @@ def reindex(settings: Settings, full: bool = False) -> ReindexSummary:
         faces = job.head.faces - (0 if full else job.head.release.faces)
         with cluster_map(least_tasks=2 if faces >= _WORTH_A_LOCAL_RAY else math.inf) as run:
             summary = build_release(job, as_tasks(run), full, settings.shard_size)
-        regions = (pack_regions if full else missing_regions)(job.head, settings)
-        step(recalibrate)(job, True, regions, force=full)
+            regions = (pack_regions if full else missing_regions)(job.head, settings)
+            step(recalibrate)(job, True, regions, force=full)
+            measure_look_alikes(job, run, force=full)
     report("reindex-summary", summary)
     return summary
 

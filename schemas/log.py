@@ -73,13 +73,15 @@ class Training(Record):
 
 
 class Shard(Record):
-    """One part of a release: its faces' rows, their vectors, and their IVF-PQ codes."""
+    """One part of a release: its faces' rows, their vectors and templates, and the templates' IVF-PQ codes."""
 
     faces: int
     rows: Blob
     vectors: Blob
     codes: Blob | None = None  # None in a gallery small enough for exact search
+    terms: Blob | None = None  # None there too, and in format 1
     imbalance: float = 1  # how many times more codes a search scans than if all lists were equal
+    ungrouped: int = 0  # faces that grouping had not reached when this was written
 
     @property
     def memory(self) -> int:
@@ -88,16 +90,20 @@ class Shard(Record):
 
     @property
     def blobs(self) -> list[Blob]:
-        return [blob for blob in (self.rows, self.vectors, self.codes) if blob]
+        return [blob for blob in (self.rows, self.vectors, self.codes, self.terms) if blob]
 
 
 class Tuning(Record):
-    """Search settings, and the rank-1 agreement with exact search measured at them."""
+    """Search settings, and the agreement with exact search measured at them. Format 1 has only the first four."""
 
     probes: int  # IVF lists that a search scans
     candidates: int
-    recall: float
+    recall: float  # of the best hit
     faces: int  # the release's size when this was measured
+    match_recall: float | None = None  # of all matches
+    near: float = 1  # a template with this score may have a matching face, so all its faces are scored
+    clear: float = 1  # a template with this score is the probe's person
+    first_probes: int = 0  # lists after which a search with a clear match ends; at 0, none ends early
 
 
 class Release(Record):
@@ -133,6 +139,16 @@ class Bulk(Record):
     people: int  # among the faces that were measured
 
 
+class GalleryTail(Record):
+    """The tail of the scores between different people, as searches of the whole gallery show it."""
+
+    centre: float
+    location: float
+    scale: float
+    probes: int
+    faces: int  # the gallery's size when this was measured
+
+
 class Calibration(Record):
     """How scores between different people are distributed; see index/matching/thresholds.py."""
 
@@ -149,6 +165,8 @@ class Calibration(Record):
     readability: Blob | None = None  # a schemas.readability.Readability; None in format 1
     knows_pack: bool = False  # whether `readability` includes the pack's poor regions
     erased: int = 0  # the last commit that had erased when this was measured
+    whole: GalleryTail | None = None  # in a gallery far larger than the sample
+    searched: int = 0  # the gallery's size when `whole` was last looked for
 
 
 class Purge(Record):

@@ -57,6 +57,7 @@ class ReindexSummary(BaseModel):
     lists: int
     probes: int
     recall: float
+    match_recall: float | None
     seconds: float
 
 
@@ -183,6 +184,7 @@ class Plan(BaseModel):
 
     faces: int
     dimension: int
+    faces_a_template: float  # as in the gallery's index, or else as measured at four photos a person
     lists: int
     code_bytes: int
     shards: int
@@ -190,6 +192,7 @@ class Plan(BaseModel):
     node_memory_bytes: int
     node_cores: int
     ram_bytes: int
+    ram_bytes_ungrouped: int  # until the faces are grouped, or with one photo a person
     disk_bytes: int
     build_seconds: float
     queries_per_second: float
@@ -212,7 +215,8 @@ class Status(Threshold):
     unindexed_faces: int
     shards: int
     index: str
-    recall: float | None
+    recall: float | None  # of the best hit, against exact search
+    match_recall: float | None  # of all matches
     true_match_rate: float | None  # the share of searches for an enrolled person that should match
     failures: dict[str, int]
     rejections: dict[str, int]

@@ -65,7 +65,7 @@ def import_vectors(
 def reindex(
     gallery: GalleryFlag = None,
     full: Annotated[bool, Option("--full", help="Train again and rebuild every shard.")] = False,
-    shard_size: Annotated[int | None, Option(metavar="N", help="The most faces in one shard.")] = None,
+    shard_size: Annotated[int | None, Option(metavar="N", help="About the most faces in one shard.")] = None,
     plan: Annotated[int | None, Option(metavar="N", help="Only print the sizing for N faces.")] = None,
     json: Json = False,
 ) -> None:

@@ -42,9 +42,10 @@ class Upkeep:
         """Returns how many faces were grouped."""
         self._await_indexing()
         self._tidy(finished=True)
-        if self._job.head.tail > self._max_tail:
+        grouped = group_new(self._job, self._settings) if self._groups else 0
+        if self._job.head.tail > self._max_tail:  # after grouping, so that the index holds the new faces as people
             index_tail(self._job.objects)
-        return group_new(self._job, self._settings) if self._groups else 0
+        return grouped
 
     def _tidy(self, finished: bool) -> None:
         from index.matching.calibration import recalibrate

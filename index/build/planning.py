@@ -3,12 +3,13 @@
 import math
 from dataclasses import dataclass
 
-from index.search.sizing import lists_for, shard_size_for
+from index.search.sizing import is_exact
 from index.tables.view import Stretch, View
-from schemas.log import Shard, Training
+from schemas.log import Shard, Snapshot, Training
 
 _RETRAIN_GROWTH = 4
 _RETRAIN_IMBALANCE = 1.5  # times that of the training sample
+_RETRAIN_REGROUPED = 0.25  # share of the faces that were grouped after they were indexed
 MOST_DEAD = 0.2  # share of the rows of a shard or a file, above which it is rewritten
 _MERGE_RATIO = 2  # an old shard joins the new faces if it is at most this many times their size
 
@@ -29,43 +30,55 @@ class Filling:
 class BuildPlan:
     """The shards that a build keeps, and the new shards that it fills."""
 
-    lists: int  # 0 for exact search
-    training: Training | None  # the training to keep; None if there are lists to train
+    training: Training | None  # the training to keep
     kept: list[Shard]
     fillings: list[Filling]
+
+
+def awaiting_templates(snapshot: Snapshot) -> list[Shard]:
+    """The shards that were built before their faces were grouped, if those have been grouped since."""
+    release = snapshot.release
+    if not release.tuning or snapshot.grouped.covers < release.covers:
+        return []
+    return [shard for shard in release.shards if shard.ungrouped or not shard.terms]
 
 
 def starts_afresh(view: View) -> bool:
     """Whether the gallery has outgrown its training, or needs none."""
     faces, release = view.snapshot.faces, view.snapshot.release
-    if not release.training or not lists_for(faces, shard_size_for(faces)):
+    if not release.training or is_exact(faces) or not all(shard.terms for shard in release.shards):  # of format 1
         return True
     spread = sum(shard.imbalance * shard.faces for shard in release.shards) / max(1, release.faces)
-    return faces > _RETRAIN_GROWTH * release.training.faces or spread > _RETRAIN_IMBALANCE * release.training.imbalance
+    regrouped = sum(shard.ungrouped for shard in awaiting_templates(view.snapshot))
+    return (
+        faces > _RETRAIN_GROWTH * release.training.faces
+        or spread > _RETRAIN_IMBALANCE * release.training.imbalance
+        or regrouped > _RETRAIN_REGROUPED * release.faces
+    )
 
 
 def fresh_plan(view: View, shard_size: int) -> BuildPlan:
     """A plan that keeps nothing, and builds every shard from the tables."""
-    return BuildPlan(lists_for(view.snapshot.faces, shard_size), None, [], _split(view.stretches(), shard_size))
+    return BuildPlan(None, [], _split(view.stretches(), shard_size))
 
 
 def incremental_plan(view: View, training: Training, shard_size: int, live: list[int], most_dead: float) -> BuildPlan:
-    """A plan that indexes the tail, merges small shards into it, and rewrites the shards with too many dead faces.
+    """A plan that indexes the tail, merges small shards into it, and rewrites the shards that are out of date.
 
     `live` counts each present shard's live faces.
     """
-    release = view.snapshot.release
+    release, outdated = view.snapshot.release, awaiting_templates(view.snapshot)
     fillings = _split(view.stretches(release.covers), shard_size)
     kept = []
     for faces, shard in sorted(zip(live, release.shards, strict=True), key=lambda pair: pair[0]):
         room = fillings and faces + fillings[-1].rows <= shard_size
         if room and faces <= _MERGE_RATIO * fillings[-1].rows:
             fillings[-1] = Filling(fillings[-1].stretches, (*fillings[-1].shards, shard))
-        elif faces < (1 - most_dead) * shard.faces:
+        elif faces < (1 - most_dead) * shard.faces or shard in outdated:
             fillings.insert(0, Filling(shards=(shard,)))
         else:
             kept.append(shard)
-    return BuildPlan(training.lists, training, kept, fillings)
+    return BuildPlan(training, kept, fillings)
 
 
 def _split(stretches: list[Stretch], shard_size: int) -> list[Filling]:

@@ -1,110 +1,96 @@
-"""Choosing how many lists and candidates a search takes, by measuring against exact search."""
+"""Choosing how hard a search looks, by measuring made-up probes against exact search in one shard."""
 
-from dataclasses import dataclass
-from statistics import NormalDist
+import math
 
 import numpy as np
 
-from index.objects.blobs import local_blob
-from index.parallel import MapFunction
+from index.build.encoding import HEAVY
+from index.build.second_photos import SecondPhotos
+from index.matching.thresholds import stretch, threshold_for
+from index.search.filters import EVERYTHING
 from index.search.quantizer import Quantizer
 from index.search.shard import OpenShard
-from index.tables.parquet import vectors_of
-from index.tables.sampling import sample_faces
+from index.search.shard_search import Asked, Effort, search_shard
+from index.search.shard_set import numpy_on_one_thread
+from index.search.sizing import reach
 from index.tables.view import View
-from schemas.arrays import Floats, Ints
-from schemas.log import Shard, Training, Tuning
+from schemas.log import Tuning
+from schemas.readability import NO_PENALTIES
 
-_PROBES = 1000  # made-up second photos that are searched for
-# The cosine between two photos of one person: LFW with MobileFaceNet gives about these.
-_SECOND_PHOTO = NormalDist(0.65, 0.11)
-# The shares of searches that may miss the exact best face, through the lists and through the codes.
-_LIST_MISSES, _CODE_MISSES = 0.006, 0.001
-_LEAST_CANDIDATES, _MOST_CANDIDATES = 32, 1024
-
-
-def tune(view: View, training: Training, shards: list[Shard], run: MapFunction) -> Tuning:
-    """The fewest lists and candidates with which nearly all probes find their exact best face, and the recall."""
-    probes, weights = _second_photos(view)
-    trial = _Trial(view, training, probes)
-    by_shard = run(trial.exact_best, shards)
-    scores, rows, list_ranks = map(np.array, zip(*by_shard, strict=True))  # each is (shards, probes)
-    best_shard = scores.argmax(axis=0)
-    winner = best_shard, np.arange(len(probes))
-
-    lists = min(training.lists, _covering(list_ranks[winner], weights, _LIST_MISSES))
-    tasks = [(shard, lists, np.where(best_shard == number, rows[number], -1)) for number, shard in enumerate(shards)]
-    code_ranks = np.array(list(run(trial.code_ranks, tasks)))[winner]
-
-    reached = list_ranks[winner] < lists
-    needed = _covering(code_ranks[reached], weights[reached], _CODE_MISSES)
-    candidates = int(np.clip(needed, _LEAST_CANDIDATES, _MOST_CANDIDATES))
-    recall = float(weights[code_ranks < candidates].sum())
-    faces = sum(shard.faces for shard in shards)
-    return Tuning(probes=lists, candidates=candidates, recall=round(recall, 4), faces=faces)
+_LIST_PROBES = 20_000  # whose own list is ranked, which needs no search
+_PROBES, _STRANGERS, _K = 1000, 50, 10  # that are searched for exactly
+_LIST_MISSES = 0.003  # the share of probes whose own list may go unscanned
+# Of the best hit, and of all matches, which include the chance matches that no template leads to:
+_LEAST_RECALL = np.array([0.993, 0.99])  # below this, more lists are scanned
+_CODE_MISSES = np.array([0.001, 0.004])  # that too few candidates may cost
+_EARLY_MISSES = np.array([0.001, 0.002])  # that ending early may cost
+_LEAST_CANDIDATES, _MOST_CANDIDATES = 16, 512
+_USUAL_RATE = 0.01
+# In steps from the usual score between strangers to the best score that a stranger usually finds:
+_NEAR, _MATCH, _CLEAR = 0.85, 1.2, 1.6
 
 
-@dataclass(frozen=True)
+def tune(view: View, shard: OpenShard, quantizer: Quantizer, faces: int) -> Tuning:
+    """The least effort with which nearly all probes find their best face and their matches, and the recall at it."""
+    photos, lists = SecondPhotos(shard, quantizer.mean), len(quantizer.centroids)
+    trial = _Trial(view, shard, quantizer, photos)
+    probes = max(reach(lists), _lists_needed(shard, quantizer, photos))
+    tuning = Tuning(
+        probes=probes, candidates=_MOST_CANDIDATES, recall=0, faces=faces, near=trial.near, clear=trial.clear
+    )
+
+    def changed(**settings: float) -> Tuning:
+        return tuning.model_copy(update=settings)
+
+    while ((recalls := trial.recalls(tuning)) < _LEAST_RECALL).any() and tuning.probes < lists:
+        tuning = changed(probes=min(lists, math.ceil(1.25 * tuning.probes)))
+    candidates = _LEAST_CANDIDATES
+    while ((fewer := trial.recalls(changed(candidates=candidates))) < recalls - _CODE_MISSES).any():
+        candidates *= 2
+    tuning, recalls = changed(candidates=candidates), fewer
+    first = reach(lists)
+    while shard.is_grouped and 2 * first <= tuning.probes:
+        if ((early := trial.recalls(changed(first_probes=first))) >= recalls - _EARLY_MISSES).all():
+            tuning, recalls = changed(first_probes=first), early
+            break
+        first = math.ceil(1.5 * first)
+    recall, match_recall = recalls.round(4).tolist()
+    return changed(recall=recall, match_recall=match_recall)
+
+
+def _lists_needed(shard: OpenShard, quantizer: Quantizer, photos: SecondPhotos) -> int:
+    probes = photos.probes(_LIST_PROBES)
+    heavy = shard.spans(probes.templates)[1] >= HEAVY
+    own = quantizer.lists_of(quantizer.project(shard.vectors(probes.templates)), heavy)
+    projected = quantizer.project(probes.vectors)
+    ranks = quantizer.ranks(projected, np.matvec(quantizer.centroids[own], projected).max(axis=1))
+    needed = np.quantile(ranks, 1 - _LIST_MISSES, weights=probes.weights, method="inverted_cdf") + 1
+    return min(len(quantizer.centroids), int(needed))
+
+
 class _Trial:
-    """The measurements of one shard. They run in the process that opens the shard."""
+    """Some probes with their exact answers, and the scores that count as near, as a match and as clear."""
 
-    view: View
-    training: Training
-    probes: Floats
+    def __init__(self, view: View, shard: OpenShard, quantizer: Quantizer, photos: SecondPhotos) -> None:
+        self._shard, self._quantizer, self._dead = shard, quantizer, view.dead
+        self._probes, strangers = photos.probes(_PROBES), photos.strangers(_STRANGERS)
+        scores, rows = shard.search_exactly(np.vstack([self._probes.vectors, strangers]), _K, view.dead)
+        usual, best = stretch(np.array([(strangers @ quantizer.mean).mean(), np.median(scores[_PROBES:, 0])]))
+        near, match, clear = np.tanh(usual + np.array([_NEAR, _MATCH, _CLEAR]) * (best - usual)).tolist()
+        if view.snapshot.calibration:
+            match = threshold_for(view.snapshot, _USUAL_RATE, view.snapshot.faces).threshold
+        self.near, self.clear = round(near, 4), round(max(match, clear), 4)
+        self._scores, self._rows, self._is_match = scores[:_PROBES], rows[:_PROBES], scores[:_PROBES] >= match
 
-    def exact_best(self, shard: Shard) -> tuple[Floats, Ints, Ints]:
-        """Each probe's best score and row, and how many lists rank ahead of the list that holds that row."""
-        opened, quantizer = self._open(shard)
-        found = opened.search_exactly(self.probes, 1, self.view.dead)
-        scores, rows = found.scores[:, 0], found.rows[:, 0]
-        own = quantizer.assign(quantizer.project(opened.vectors(rows)))
-        list_scores = quantizer.project(self.probes) @ quantizer.centroids.T
-        own_scores = list_scores[np.arange(len(own)), own, None]
-        return scores, rows, (list_scores > own_scores).sum(axis=1)
-
-    def code_ranks(self, task: tuple[Shard, int, Ints]) -> Ints:
-        """How many candidates come before each probe's wanted row, which is -1 if another shard holds it."""
-        shard, lists, wanted = task
-        opened, quantizer = self._open(shard)
-        ranks = np.full(len(wanted), _MOST_CANDIDATES)
-        here = wanted >= 0
-        if here.any():
-            projected = quantizer.project(self.probes[here])
-            candidates = opened.candidates(projected, quantizer.probe(projected, lists), _MOST_CANDIDATES)
-            found = candidates == wanted[here, None]
-            ranks[here] = np.where(found.any(axis=1), found.argmax(axis=1), _MOST_CANDIDATES)
-        return ranks
-
-    def _open(self, shard: Shard) -> tuple[OpenShard, Quantizer]:
-        opened = OpenShard(self.view.objects, shard, self.probes.shape[1])
-        return opened, Quantizer.load(local_blob(self.view.objects, self.training.file))
-
-
-def _second_photos(view: View) -> tuple[Floats, Floats]:
-    """Made-up second photos of gallery faces, and the share of real searches that each stands for.
-
-    Misses happen among the few probes that are far from their mate, so those are drawn more often and weigh less.
-    """
-    dimension = view.snapshot.recipe.dimension
-    faces = np.concatenate([vectors_of(rows, dimension) for rows in sample_faces(view, 4 * _PROBES, ["embedding"])])
-    random = np.random.default_rng(0)
-    mean = faces.mean(axis=0)
-    faces = faces - mean
-    mates = faces[random.choice(len(faces), _PROBES)]
-    noise = random.standard_normal((_PROBES, len(faces)), np.float32) @ faces  # has the gallery's spectrum
-    lengths = np.linalg.norm(mates, axis=1, keepdims=True) + 1e-9
-    # Make the noise orthogonal to each mate, and as long.
-    noise -= (noise * mates).sum(axis=1, keepdims=True) * mates / lengths**2
-    noise *= lengths / (np.linalg.norm(noise, axis=1, keepdims=True) + 1e-9)
-
-    edges = np.linspace(0, 1, _PROBES + 1) ** 2.5  # quantiles, which lie densest at the weak end
-    middles = (edges[:-1] + edges[1:]) / 2
-    likeness = np.clip([[_SECOND_PHOTO.inv_cdf(share)] for share in middles], 0.1, 1)
-    probes = mean + likeness * mates + np.sqrt(1 - likeness**2) * noise
-    probes /= np.linalg.norm(probes, axis=1, keepdims=True)
-    return probes.astype(np.float32), np.diff(edges).astype(np.float32)
-
-
-def _covering(ranks: Ints, weights: Floats, misses: float) -> int:
-    """The smallest count that exceeds all the ranks, except for a weighted share `misses` of them."""
-    return int(np.quantile(ranks, 1 - misses, weights=weights, method="inverted_cdf")) + 1
+    def recalls(self, tuning: Tuning) -> np.ndarray:
+        """The shares that a search finds of the best hits, and of the matches."""
+        effort = Effort.of(tuning, len(self._quantizer.centroids), _K, EVERYTHING)
+        asked = Asked.of(self._probes.vectors, self._quantizer, effort, NO_PENALTIES)
+        with numpy_on_one_thread():
+            found = search_shard(self._shard, asked, effort, self._dead)
+        weights = self._probes.weights
+        has_best = found.scores[:, 0] >= self._scores[:, 0] - 1e-5  # an equal face will do
+        is_found = (self._rows[:, :, None] == found.rows[:, None]).any(axis=2)
+        is_found |= found.scores[:, -1:] >= self._scores - 1e-5
+        matches, missed = (weights @ each.sum(axis=1) for each in (self._is_match, self._is_match & ~is_found))
+        return np.array([1 - weights @ ~has_best, 1 - missed / max(1e-9, matches)], float)

@@ -39,7 +39,14 @@ def recalibrate(job: Job, finished: bool, pack: PoorRegions | None = None, force
             if not force:  # a forced run goes on, and so replaces the damaged file
                 raise
         calibration = calibrate(view, job.id, pack)
-        job.publish(lambda _: Change(calibration=calibration))
+        job.publish(lambda head: Change(calibration=_keeping_whole(calibration, head.calibration)))
+
+
+def _keeping_whole(new: Calibration, last: Calibration | None) -> Calibration:
+    """What searches of the whole gallery have shown holds until they are repeated, or the gallery is small again."""
+    if last is None or new.faces <= SAMPLE:
+        return new
+    return new.model_copy(update={"whole": last.whole, "searched": last.searched})
 
 
 def calibrate(view: View, job: str, pack: PoorRegions | None) -> Calibration:

@@ -31,8 +31,14 @@ _SEEN_ENOUGH = 3  # false matches that the calibration's sample should have held
 def threshold_for(snapshot: Snapshot, rate: float, faces: int) -> Threshold:
     """The score that a stranger reaches against any of `faces` faces in a share `rate` of searches."""
     calibration = snapshot.calibration or cautious(snapshot.recipe.model)
+    if (whole := calibration.whole) and faces > calibration.sample:
+        # Searches of the gallery itself measured this, so it needs no margin for being extrapolated.
+        calibration = calibration.model_copy(update={**whole.model_dump(), "sample": whole.faces})
+        score = score_at(calibration, rate / _MARGIN, faces)
+    else:
+        score = score_at(calibration, rate, faces)
     return Threshold(
-        threshold=round(min(HIGHEST, score_at(calibration, rate, faces)), 4),
+        threshold=round(min(HIGHEST, score), 4),
         threshold_basis=calibration.basis,
         threshold_extrapolated=rate * calibration.probes * calibration.sample < _SEEN_ENOUGH * max(1, faces),
     )

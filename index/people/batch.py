@@ -14,7 +14,9 @@ from index.people.neighbours import NEIGHBOURS, Pairs, leads_among, leads_of, ne
 from index.people.roll import Member, Roll, stored_people
 from index.people.settling import settle
 from index.search.fetching import stored_faces
+from index.search.filters import Filter
 from index.search.searcher import Searcher
+from index.search.templates import unit
 from index.tables.keys import distinct
 from index.tables.parquet import nulls
 from index.tables.segments import Edit
@@ -24,6 +26,7 @@ from schemas.tables import LEADS, Lead
 
 SAMPLE = 64  # faces of a stored group that make its template
 _MOST_FETCHED = 4096  # faces around a template
+_FEW_ALONE = 4  # at most one seed in so many
 _MOSTLY_NEW = 0.25  # a cluster with over this share of new faces is searched for again, by its template
 
 
@@ -167,13 +170,24 @@ class Batch:
         is_new = [not member.group or member in self._loose for member in self._cluster_of]
         faces, new = (np.bincount(root_of, each, len(clusters.roots)) for each in (None, is_new))
         roots = distinct(clusters.roots[seeds])
-        roots = roots[(clusters.sizes[roots] > 1) & (new[roots] > _MOSTLY_NEW * faces[roots])]
-        templates = clusters.sums[roots] / np.linalg.norm(clusters.sums[roots], axis=1, keepdims=True)
+        roots = roots[new[roots] > _MOSTLY_NEW * faces[roots]]
+        is_alone = clusters.sizes[roots] == 1
+        self._search_around(roots[clusters.sizes[roots] > 1], faces, self._near)
+        # Where few faces are left alone, they are likely missed rather than new, and can afford a far wider search.
+        if is_alone.any() and (times := len(seeds) / is_alone.sum()) >= _FEW_ALONE:
+            self._search_around(
+                roots[is_alone], faces, replace(self._near, most_lists=times * self._near.most_lists / 2)
+            )
+
+    def _search_around(self, roots: Ints, faces: np.ndarray, only: Filter) -> None:
+        """Merge these clusters with what their templates find. `faces` counts the members of every cluster."""
+        roots = roots[self._clusters.roots[roots] == roots]
+        templates = unit(self._clusters.sums[roots])
         # Lengths are rounded up to a power of two, so that clusters of a similar size share one search.
         lengths = np.minimum(_MOST_FETCHED, 2 ** np.ceil(np.log2(faces[roots] + NEIGHBOURS)).astype(np.int64))
         found = []
         for k in np.unique(lengths).tolist():
-            pairs = nearest_pairs(self._searcher, templates[lengths == k], k, self._near)
+            pairs = nearest_pairs(self._searcher, templates[lengths == k], k, only)
             found.append(pairs._replace(asked=np.flatnonzero(lengths == k)[pairs.asked]))
         if found:
             asked, tables, scores, penalties = zip(*found, strict=True)

@@ -6,9 +6,11 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
+from index.build.planning import awaiting_templates
 from index.build.release import build_release
 from index.parallel import MapFunction
 from index.people.batch import Batch
+from index.people.look_alikes import measure_look_alikes
 from index.people.roll import stored_people
 from index.people.settling import settle_labels
 from index.search.fetching import stored_faces
@@ -49,6 +51,10 @@ class Grouper:
         while serials := next_serials(self._view().snapshot, self._job.head.grouped.covers, head.next_serial):
             faces = self._job.view.faces_from(serials, COLUMNS)
             grouped += self._commit(faces, new, serials.stop) or 0
+        if awaiting_templates(self._view().snapshot):
+            self._searcher = None  # frees its memory first
+            build_release(self._job, self._run)
+        measure_look_alikes(self._job, self._run)
         return grouped
 
     def group_all(self) -> int:

@@ -94,8 +94,7 @@ def probes_among(vectors: Floats) -> Floats:
 def as_hits(searcher: Searcher, faces: Sequence[str], probes: Floats, fpir: float) -> list[Hit]:
     """The searchable faces among these, each with its best score against the probes."""
     rows, vectors = stored_faces(searcher, faces)
-    verdicts = zip(searcher.shown(rows), *_judged(searcher, vectors, probes, fpir), strict=True)
-    return [Hit(**face, score=score, match=match) for face, score, match in verdicts]
+    return searcher.hits(rows, *_judged(searcher, vectors, probes, fpir))
 
 
 def _judged(searcher: Searcher, vectors: Floats, probes: Floats, fpir: float) -> tuple[list[float], list[bool]]:

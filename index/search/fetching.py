@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from index.parallel import MapFunction
 from index.search.searcher import Searcher
-from index.search.shard import Batch, OpenShard
+from index.search.shard import Batch, without_codes
 from index.tables.parquet import live_rows
 from index.tables.view import View
 from schemas.log import Shard
@@ -32,7 +32,7 @@ def stored_faces(searcher: Searcher, ids: Sequence[str], run: MapFunction = map)
 
 
 def _in_shard(view: View, wanted: pa.Array, shard: Shard) -> Batch:
-    opened = OpenShard(view.objects, shard.model_copy(update={"codes": None}), view.snapshot.recipe.dimension)
+    opened = without_codes(view.objects, shard, view.snapshot.recipe.dimension)
     found = pc.is_in(opened.faces["face_id"], wanted).to_numpy()
     faces = opened.faces.filter(found)
     live = live_rows(faces, view.dead)

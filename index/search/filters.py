@@ -24,10 +24,15 @@ class Filter:
     exhaustive: bool = False  # compare with every face, for when none may be missed
     least_score: float = -math.inf  # with this, there may be fewer than k hits
     most_lists: float = math.inf  # for upkeep, which searches for every face and must not take quadratic time
+    thorough: bool = False  # scan every list, for measuring
+
+    @property
+    def narrows(self) -> bool:
+        return bool(self.identities or self.prefixes)
 
     def mask(self, faces: pa.Table) -> Mask | None:
         """Which faces pass, or None if this filter lets everything through."""
-        if not self.identities and not self.prefixes:
+        if not self.narrows:
             return None
         import pyarrow.compute as pc
 

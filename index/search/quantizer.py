@@ -1,6 +1,6 @@
 """What is trained once and shared by all shards: a projection, the lists' centroids and the codebooks."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
@@ -10,19 +10,25 @@ import faiss
 import numpy as np
 
 from index.search.sizing import CODED_DIMENSIONS, FLAT_ASSIGNMENT_LISTS, SUBQUANTIZERS
-from schemas.arrays import Floats, Ints
+from index.search.templates import sums_by, unit
+from schemas.arrays import Floats, Ints, Mask
 
-SAMPLE_A_LIST = 32
-LEAST_SAMPLE = 20_000
+_SAMPLE_A_LIST = 32
+_LEAST_SAMPLE = 20_000
+_LEAST_TEMPLATES = 1024  # that FAISS trains codebooks on without a warning; fewer are repeated
 _VARIANCE_KEPT = 0.9
 _LEAST_CODED = 128  # dimensions; fewer save nothing, and lose faces that are unlike most of the gallery
 _HELD_OUT = 32  # every 32nd face is held out, to learn how far from a centroid faces usually lie
 _REMOTE_SPREADS = 2.5  # a face is remote if it scores this many deviations below the median with its centroid
-_REMOTE_LISTS = 4  # that a remote face is stored in
+MOST_LISTS = 4  # that one template is stored in
 # Sample faces in a list. A centroid of fewer faces would be one person's vector, which no erasure could remove.
 _LEAST_MEMBERS = 4
 _LISTS_RESCORED = 16  # in finding the nearest of many lists
-_ROUNDS = 4  # of k-means; faces form no tight clusters, so more gain nothing
+_ROUNDS = 4  # of k-means on a sample; faces form no tight clusters, so more gain nothing
+# A round on all the templates moves each centroid towards the very templates that it will hold.
+_WHOLE_ROUNDS, _MOST_WHOLE = 3, 4_000_000
+_FEW_LISTS = 64  # FAISS sorts the nearest lists, which is slow for more
+_SCORES_AT_ONCE = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -52,24 +58,42 @@ class Quantizer:
         """The list that each face is stored in."""
         return _nearest(self._assigner, projected)
 
-    def further_lists(self, projected: Floats, nearest: Ints) -> tuple[Ints, Ints]:
-        """The extra lists of remote faces, as parallel arrays of row numbers and list numbers.
+    def lists_of(self, projected: Floats, heavy: Mask) -> Ints:
+        """The lists that each template is stored in, as (templates, MOST_LISTS). Most repeat their one list.
 
-        A face unlike most of the gallery would be missed if it were stored in its nearest list only.
+        A remote template would be missed in its nearest list alone. A miss of a `heavy` one would lose many faces.
         """
-        remote = np.flatnonzero(np.einsum("ij,ij->i", projected, self.centroids[nearest]) < self.remote)
-        lists = self.probe(projected[remote], _REMOTE_LISTS)[1]
-        further = lists != nearest[remote, None]
-        return remote[np.nonzero(further)[0]], lists[further]
+        nearest = self.assign(projected)
+        lists = np.repeat(nearest[:, None], MOST_LISTS, axis=1)
+        several = heavy | (np.vecdot(projected, self.centroids[nearest]) < self.remote)
+        if several.any():
+            lists[several] = self.probe(projected[several], MOST_LISTS)[1]
+        return lists
 
-    def probe(self, projected: Floats, count: int) -> tuple[Floats, Ints]:
-        """The scores and numbers of the lists that each query scans, in no stated order."""
-        if 4 * count < len(self.centroids):  # FAISS sorts them, which is slow for a large share
+    def probe(self, projected: Floats, count: int, first: int = 0) -> tuple[Floats, Ints]:
+        """The scores and numbers of the lists that each query scans. The `first` nearest come before the others."""
+        if count <= _FEW_LISTS:
             scores, lists = faiss.knn(projected, self.centroids, count, faiss.METRIC_INNER_PRODUCT)
             return scores, lists
-        scores = projected @ self.centroids.T
-        lists = np.argpartition(scores, -count, axis=1)[:, -count:]
-        return np.take_along_axis(scores, lists, axis=1), np.ascontiguousarray(lists)
+        scores, lists = np.empty((len(projected), count), np.float32), np.empty((len(projected), count), np.int64)
+        step = max(32, _SCORES_AT_ONCE // len(self.centroids))
+        for at in range(0, len(projected), step):
+            distances = -projected[at : at + step] @ self.centroids.T
+            lines = np.arange(len(distances))[:, None]
+            nearest = np.argpartition(distances, count - 1, axis=1)[:, :count]
+            if first:
+                nearest = nearest[lines, np.argpartition(distances[lines, nearest], first - 1, axis=1)]
+            scores[at : at + step], lists[at : at + step] = -distances[lines, nearest], nearest
+        return scores, lists
+
+    def ranks(self, projected: Floats, scores: Floats) -> Ints:
+        """For each query, how many lists score above the given score."""
+        step = max(32, _SCORES_AT_ONCE // len(self.centroids))
+        ranks = np.empty(len(projected), np.int64)
+        for at in range(0, len(projected), step):
+            part = np.s_[at : at + step]
+            ranks[part] = np.count_nonzero(projected[part] @ self.centroids.T > scores[part, None], axis=1)
+        return ranks
 
     def flat_index(self) -> Any:
         return _flat(self.centroids)
@@ -87,37 +111,49 @@ class Quantizer:
         return _assigner_for(self.centroids)
 
 
-def train(first: Floats, more: Iterable[Floats], lists: int) -> tuple[Quantizer, float]:
-    """Fit the projection to the sample `first`, and the centroids and codebooks to the larger sample `more`.
+def train(sample_of: Callable[[int], Iterable[Floats]], templates: int, lists: int) -> tuple[Quantizer, float]:
+    """Fit a quantizer, and return it with the lists' imbalance. `sample_of` yields about so many templates, in parts.
 
-    Also returns the lists' imbalance.
+    `templates` counts those that the quantizer is for, or is 0 if it will soon be replaced.
     """
     random = np.random.default_rng(0)
+    first = np.concatenate(list(sample_of(_LEAST_SAMPLE)))
     mean = first.mean(axis=0)
     axes = _principal_axes(first - mean, random)
-    sample = np.concatenate([_projected(part, mean, axes) for part in more])
+
+    def projected(count: int) -> Iterable[Floats]:
+        return (_projected(part, mean, axes) for part in sample_of(count))
+
+    sample = np.concatenate(list(projected(max(_LEAST_SAMPLE, _SAMPLE_A_LIST * lists))))
+    if len(sample) < _LEAST_TEMPLATES:
+        sample = np.resize(sample, (_LEAST_TEMPLATES, sample.shape[1]))
     unseen, sample = sample[::_HELD_OUT], np.delete(sample, np.s_[::_HELD_OUT], axis=0)
+
+    def moved(centroids: Floats, parts: Iterable[Floats]) -> Floats:
+        assigner, sums, sizes = _assigner_for(centroids), np.zeros_like(centroids), np.zeros(lists, np.int64)
+        for part in parts:
+            nearest = _nearest(assigner, part)
+            sums += sums_by(nearest, part, lists)
+            sizes += np.bincount(nearest, minlength=lists)
+        for number in np.flatnonzero(sizes < _LEAST_MEMBERS):
+            sums[number] += sample[random.integers(len(sample), size=2 * _LEAST_MEMBERS)].sum(axis=0)
+        return unit(sums)
 
     centroids = sample[random.choice(len(sample), lists, replace=False)]
     for _ in range(_ROUNDS):
-        nearest = _nearest(_assigner_for(centroids), sample)
-        sums = np.zeros_like(centroids)
-        order = np.argsort(nearest, kind="stable")
-        used, starts = np.unique(nearest[order], return_index=True)
-        for number, members in zip(used, np.split(order, starts[1:]), strict=True):
-            sums[number] += sample[members].sum(axis=0)
-        for number in np.flatnonzero(np.bincount(nearest, minlength=lists) < _LEAST_MEMBERS):
-            sums[number] += sample[random.integers(len(sample), size=2 * _LEAST_MEMBERS)].sum(axis=0)
-        centroids = _unit(sums)
+        centroids = moved(centroids, [sample])
+    unseen_scores = np.vecdot(unseen, centroids[_nearest(_assigner_for(centroids), unseen)])
+    for _ in range(_WHOLE_ROUNDS if 0 < templates <= _MOST_WHOLE else 0):
+        centroids = moved(centroids, projected(templates))
 
-    some = random.permutation(len(sample))[:LEAST_SAMPLE]
+    some = sample[random.permutation(len(sample))[:_LEAST_SAMPLE]]
+    nearest = _nearest(_assigner_for(centroids), some)
     # Residuals are smallest when the centroids are as long as their members' mean projection onto them.
-    centroids *= np.einsum("ij,ij->i", sample[some], centroids[nearest[some]]).mean()
+    length = np.vecdot(some, centroids[nearest]).mean()
+    centroids *= length
     codec = faiss.ProductQuantizer(sample.shape[1], SUBQUANTIZERS, 4)
-    codec.train(sample[some] - centroids[nearest[some]])
-    unseen_nearest = _nearest(_assigner_for(centroids), unseen)
-    unseen_scores = np.einsum("ij,ij->i", unseen, centroids[unseen_nearest])
-    low, usual = np.quantile(unseen_scores, [0.16, 0.5])  # one standard deviation apart
+    codec.train(some - centroids[nearest])
+    low, usual = np.quantile(length * unseen_scores, [0.16, 0.5])  # one standard deviation apart
     remote = float(usual - _REMOTE_SPREADS * (usual - low))
     quantizer = Quantizer(mean, axes, centroids, faiss.vector_to_array(codec.centroids), remote)
     return quantizer, imbalance(np.bincount(nearest, minlength=lists))
@@ -142,12 +178,7 @@ def _principal_axes(centred: Floats, random: np.random.Generator) -> Floats:
 
 
 def _projected(vectors: Floats, mean: Floats, axes: Floats) -> Floats:
-    return _unit(vectors @ axes - mean @ axes)
-
-
-def _unit(vectors: Floats) -> Floats:
-    faiss.normalize_L2(vectors)
-    return vectors
+    return unit(vectors @ axes - mean @ axes)
 
 
 def _flat(centroids: Floats) -> Any:
@@ -170,6 +201,7 @@ def _assigner_for(centroids: Floats) -> Any:
 
 
 def _nearest(assigner: Any, projected: Floats) -> Ints:
-    parts = [assigner.search(projected[at : at + 16384], 1)[1] for at in range(0, len(projected), 16384)]
-    nearest: Ints = np.concatenate(parts)[:, 0]
+    nearest = np.empty(len(projected), np.int64)
+    for at in range(0, len(projected), 16384):
+        nearest[at : at + 16384] = assigner.search(projected[at : at + 16384], 1)[1][:, 0]
     return nearest

@@ -43,6 +43,8 @@ def best(scores: Floats, rows: Ints, k: int) -> Ranking:
 
 def merged(rankings: Sequence[Ranking], firsts: Iterable[int], k: int) -> Ranking:
     """Merge rankings of the same queries. `firsts` has the offset that is added to each ranking's row numbers."""
+    if len(rankings) == 1 and rankings[0].rows.shape[1] == k:
+        return rankings[0].shifted(next(iter(firsts)))
     rows = [part.shifted(first).rows for part, first in zip(rankings, firsts, strict=False)]
     return best(np.hstack([part.scores for part in rankings]), np.hstack(rows), k)
 
@@ -74,13 +76,8 @@ class Neighbours:
         rows, at = np.unique(ranking.rows, return_inverse=True)
         has_padding = rows[0] < 0
         at = at.reshape(ranking.rows.shape) - has_padding  # padding stays -1, and faces count from 0
-        firsts = np.cumsum([0, *map(len, batches)])
-        bounds = np.searchsorted(rows, firsts)
-        parts = []
-        for batch in np.flatnonzero(np.diff(bounds)).tolist():
-            batch_rows = rows[bounds[batch] : bounds[batch + 1]]
-            parts.append(batches[batch].take(batch_rows - firsts[batch]))
-        return cls(Ranking(ranking.scores, at), pa.Table.from_batches(parts, HITS), penalties(rows[rows >= 0]))
+        rows = rows[rows >= 0]
+        return cls(Ranking(ranking.scores, at), faces_at(batches, rows), penalties(rows))
 
     @classmethod
     def merged(cls, parts: Sequence[Self], k: int) -> Self:
@@ -102,3 +99,14 @@ def _renumbered(parts: Sequence[Neighbours]) -> tuple[list[Ranking], pa.Table, F
     firsts = np.cumsum([0, *(len(part.faces) for part in parts)])
     rankings = [part.ranking.shifted(first) for part, first in zip(parts, firsts, strict=False)]
     return rankings, pa.concat_tables(part.faces for part in parts), np.concatenate([part.penalties for part in parts])
+
+
+def faces_at(batches: Sequence[pa.RecordBatch], rows: Ints) -> pa.Table:
+    """The faces with these ascending row numbers, which run through all batches. `Table.take` would copy them all."""
+    firsts = np.cumsum([0, *map(len, batches)])
+    bounds = np.searchsorted(rows, firsts)
+    parts = [
+        batches[batch].take(rows[bounds[batch] : bounds[batch + 1]] - firsts[batch])
+        for batch in np.flatnonzero(np.diff(bounds)).tolist()
+    ]
+    return pa.Table.from_batches(parts, HITS)

@@ -1,10 +1,12 @@
 """Searching a snapshot: the release's shards and the tail, less what is dead."""
 
 import copy
+from itertools import pairwise
 from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 import pyarrow as pa
+from pydantic import TypeAdapter
 
 from index.matching.matcher import Matcher, raised
 from index.matching.thresholds import stretch
@@ -14,17 +16,17 @@ from index.search.shard_set import NO_SERIALS, ShardSet
 from index.search.tail import Tail, faces_since
 from index.tables.directory import Directory
 from index.tables.keys import distinct
-from index.tables.records import Row
 from index.tables.view import View
 from schemas.arrays import Floats, Ints, Mask
 from schemas.options import Device
 from schemas.readability import Readability
 from schemas.results import FaceResult, Hit
 
+_HITS = TypeAdapter(list[Hit])
 _FIRST_MATCHES = 64
 _MORE = 8  # the factor by which a fetch grows when the last fetch did not settle the answer
 _MOST_FETCHED = 4096  # faces for one probe, to get past poor faces
-_FETCHED_AT_ONCE = 1 << 20  # faces, over all the probes that fetch more
+_FETCHED_AT_ONCE = 1 << 18  # faces, over all the probes that fetch more
 _DEMOTED = 0.1  # a stored face with a larger penalty is ranked by its score less that penalty
 _LAST = 10  # caps an infinite penalty: unreadable faces rank behind all others, but still in order of score
 
@@ -115,7 +117,7 @@ class Searcher:
         stated = self.matcher.threshold(fpir, self.snapshot.faces)
         penalties = self.matcher.readability.penalties(queries)
         if per_identity:
-            answers = [self._people(query, k, only, stated.threshold) for query in queries]
+            answers = self._people(queries, k, 4 * k, only, stated.threshold)
         else:
             answers = self._faces(queries, k, k + 1, only, stated.threshold)
         basis = stated.model_dump(exclude={"threshold"})
@@ -125,23 +127,23 @@ class Searcher:
             for (hits, more), threshold, unreadable in probes
         ]
 
-    def shown(self, faces: pa.Table, only: Filter = EVERYTHING) -> list[Row]:
-        """Rows of the index as hits show them, with their people."""
+    def hits(self, faces: pa.Table, scores: list[float], matches: list[bool], only: Filter = EVERYTHING) -> list[Hit]:
+        """Rows of the index as hits, with their people."""
         rows = only.shown(faces.drop_columns("serial"))
+        for row, score, match in zip(rows, scores, matches, strict=True):
+            row["score"], row["match"] = score, match
         if self.snapshot.grouped.edits:
             for row, person, name in zip(rows, *self.directory.of(faces["face_id"].to_pylist()), strict=True):
                 row["person_id"], row["person_name"] = person, name
-        return rows
+        return _HITS.validate_python(rows)
 
     def _answers(self, judged: _Judged, k: int, only: Filter) -> list[_Answer]:
         """Each probe's first k faces as hits."""
         found, more = judged.rows[:, :k] >= 0, (judged.matches[:, k:].sum(axis=1) > 0).tolist()
-        faces = iter(self.shown(judged.faces.take(judged.rows[:, :k][found]), only))
-        lines = zip(judged.scores[:, :k].tolist(), judged.matches[:, :k].tolist(), found.sum(axis=1), more, strict=True)
-        return [
-            _Answer([Hit(**next(faces), score=scores[place], match=matches[place]) for place in range(count)], is_cut)
-            for scores, matches, count, is_cut in lines
-        ]
+        faces = judged.faces.take(judged.rows[:, :k][found])
+        hits = self.hits(faces, judged.scores[:, :k][found].tolist(), judged.matches[:, :k][found].tolist(), only)
+        bounds = pairwise([0, *np.cumsum(found.sum(axis=1)).tolist()])
+        return [_Answer(hits[first:stop], is_cut) for (first, stop), is_cut in zip(bounds, more, strict=True)]
 
     def _faces(self, queries: Floats, k: int, fetched: int, only: Filter, threshold: float) -> list[_Answer]:
         """The first k of `fetched` faces for each probe. Where poor faces took those places, more are fetched."""
@@ -151,32 +153,46 @@ class Searcher:
         shows_poor = judged.demoted[:, :k].any(axis=1) & (fetched < _MORE * _MORE * k)
         has_room_for_missed = may_miss_matches & ~judged.matches[:, k]
         again = np.flatnonzero(is_full & (shows_poor | has_room_for_missed))
-        if len(again) and fetched < _MOST_FETCHED + k:
+        if fetched < _MOST_FETCHED + k:
             more = min(_MORE * fetched, _MOST_FETCHED + k)
-            part_count = 1 + len(again) * more // _FETCHED_AT_ONCE
-            for part in np.array_split(again, part_count):
+            for part in _in_parts(again, more):
                 for probe, answer in zip(part, self._faces(queries[part], k, more, only, threshold), strict=True):
                     answers[probe] = answer
         return answers
 
-    def _people(self, query: Floats, k: int, only: Filter, threshold: float) -> _Answer:
-        """The best face of each of the k nearest people. A face that has no person yet goes by its identity."""
-        fetched = 4 * k
-        while True:
-            judged, (may_miss_matches,) = self._judged(query[None], fetched, only, threshold)
-            rows = judged.rows[0][judged.rows[0] >= 0]
-            faces = judged.faces.select(["face_id", "identity"]).take(rows).to_pydict()
-            firsts: dict[str, int] = {}
-            people = zip(faces["face_id"], faces["identity"], *self.directory.of(faces["face_id"]), strict=True)
-            for place, (face, identity, person, name) in enumerate(people):
-                firsts.setdefault(f"named {identity or name}" if identity or name else person or face, place)
-            best = judged.columns(np.array(list(firsts.values())[: k + 1], np.int64))
-            may_miss = may_miss_matches and best.matches.sum() <= k
-            exhausted = len(rows) < fetched
-            worth_more = (best.demoted[:, :k].any() or may_miss) and fetched < _MOST_FETCHED
-            if exhausted or (len(firsts) >= k and not worth_more):
-                return self._answers(best, k, only)[0]
-            fetched *= _MORE
+    def _people(self, queries: Floats, k: int, fetched: int, only: Filter, threshold: float) -> list[_Answer]:
+        """The best face of each of the k nearest people among `fetched` faces, or more if those are too few."""
+        judged, may_miss_matches = self._judged(queries, fetched, only, threshold)
+        people = np.append(self._person_numbers(judged.faces), -1)[judged.rows]  # row -1 takes the -1
+        lines, order = np.arange(len(queries))[:, None], np.argsort(people, axis=1, kind="stable")
+        is_first = np.empty(people.shape, bool)
+        is_first[lines, order] = np.diff(people[lines, order], axis=1, prepend=-1) != 0
+        firsts = judged._replace(
+            rows=np.where(is_first, judged.rows, -1),
+            matches=judged.matches & is_first,
+            demoted=judged.demoted & is_first,
+        )
+        best = firsts.columns(np.argsort(~is_first, axis=1, kind="stable")[:, : k + 1])
+        answers = self._answers(best, k, only)
+        in_doubt = best.demoted[:, :k].any(axis=1) | (may_miss_matches & ~best.matches[:, k])
+        wants_more = (best.rows[:, k - 1] < 0) | (in_doubt & (fetched < _MOST_FETCHED))
+        again = np.flatnonzero(wants_more & (judged.rows[:, -1] >= 0))
+        for part in _in_parts(again, _MORE * fetched):
+            for probe, answer in zip(
+                part, self._people(queries[part], k, _MORE * fetched, only, threshold), strict=True
+            ):
+                answers[probe] = answer
+        return answers
+
+    def _person_numbers(self, faces: pa.Table) -> Ints:
+        """One number for the faces of each name, and of each person that has none. Any other face is alone."""
+        ids, numbers = faces["face_id"].to_pylist(), dict[str, int]()
+        whose = zip(ids, faces["identity"].to_pylist(), *self.directory.of(ids), strict=True)
+        keys = (
+            f"named {identity or name}" if identity or name else person or face
+            for face, identity, person, name in whose
+        )
+        return np.fromiter((numbers.setdefault(key, len(numbers)) for key in keys), np.int64, len(ids))
 
     def _judged(self, queries: Floats, fetched: int, only: Filter, threshold: float) -> tuple[_Judged, Mask]:
         """The nearest faces in the order of hits, and for which probes a face beyond them could still match."""
@@ -195,3 +211,9 @@ class Searcher:
             # The last key leads: faces before padding, matches before the rest, then by merit, then by score.
             judged = judged.columns(np.lexsort((-scores, -merit, ~matches, rows < 0), axis=1))
         return judged, may_miss_matches
+
+
+def _in_parts(probes: Ints, fetched: int) -> list[Ints]:
+    """Split the probes that each fetch so many faces, to bound the memory that a fetch takes."""
+    step = max(1, _FETCHED_AT_ONCE // fetched)
+    return [probes[at : at + step] for at in range(0, len(probes), step)]

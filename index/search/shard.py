@@ -1,13 +1,15 @@
-"""A shard's three files, and searching them.
+"""A shard's files.
 
-`codes` is an IVF-PQ fast-scan index whose ids are row numbers; it only proposes candidates. `vectors` holds each
-row's serial and float16 vector, for exact scores. `rows` is an Arrow file with what a hit shows.
+`rows` is an Arrow file with what a hit shows. `vectors` has a record for each of those rows, and after them a record
+for each template of several faces. `codes` is an IVF-PQ fast-scan index whose ids are the numbers of records; it only
+proposes candidates. `terms` is described in terms.py.
 """
 
 import mmap
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import faiss
@@ -18,7 +20,10 @@ from index.objects.blobs import local_blob, verified_blob
 from index.objects.interface import Objects
 from index.parallel import MapFunction
 from index.search import gpu
-from index.search.ranking import Ranking, best, exact, merged
+from index.search.filters import Filter
+from index.search.ranking import Ranking, exact, merged
+from index.search.templates import rows_in, unpacked_spans
+from index.search.terms import rows_passing
 from index.tables.keys import among
 from index.tables.parquet import live_rows, vectors_of
 from index.tables.view import Stretch, View
@@ -31,6 +36,7 @@ Batch = tuple[pa.Table, Floats]  # some faces, as HITS, and their vectors
 Lists = tuple[Floats, Ints]  # from Quantizer.probe
 
 _BLOCK_VALUES = 1 << 22  # of vectors, turned into float32 at a time
+_QUERIES_A_PASS = 8  # over one list
 
 
 def batches_in(view: View, stretches: Iterable[Stretch]) -> Iterator[Batch]:
@@ -39,10 +45,10 @@ def batches_in(view: View, stretches: Iterable[Stretch]) -> Iterator[Batch]:
         yield rows.select(HITS.names), vectors_of(rows, view.snapshot.recipe.dimension)
 
 
-def shard_faces(objects: Objects, shard: Shard) -> pa.Table:
-    """A shard's `rows` file, memory-mapped."""
+def mapped_table(objects: Objects, path: Path) -> pa.Table:
+    """An Arrow file of the index."""
     with _reading(objects):
-        return pa.ipc.open_file(pa.memory_map(str(local_blob(objects, shard.rows)))).read_all()
+        return pa.ipc.open_file(pa.memory_map(str(path))).read_all()
 
 
 def verify(objects: Objects, blobs: Iterable[Blob]) -> None:
@@ -59,82 +65,95 @@ def live_counts(objects: Objects, dead: Ints, shards: Sequence[Shard], run: MapF
 def _count_live(objects: Objects, dead: Ints, shard: Shard) -> int:
     """The file is verified first: damage could make a dead row look live, and a purge would then leave that row."""
     verify(objects, [shard.rows])
-    return int(live_rows(shard_faces(objects, shard), dead).sum())
+    return int(live_rows(mapped_table(objects, local_blob(objects, shard.rows)), dead).sum())
 
 
-class OpenShard:
-    """A shard with its codes in memory, and its other files mapped. It is safe to search from several threads."""
+class Stored:
+    """Faces and their records in two mapped files. It is safe to read from several threads."""
 
-    def __init__(self, objects: Objects, shard: Shard, dimension: int) -> None:
-        self.size, self._objects = shard.faces, objects
-        self._half = half_codec(dimension)
-        with local_blob(objects, shard.vectors).open("rb") as file:
+    def __init__(self, objects: Objects, rows: Path, vectors: Path, dimension: int) -> None:
+        self._objects, self._dimension = objects, dimension
+        self.faces = mapped_table(objects, rows)
+        self.size = len(self.faces)
+        with vectors.open("rb") as file:
             self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        self._records = np.frombuffer(self._map, record_type(dimension))
-        self.on_gpu: Any = None  # a copy of `codes`
-        self._decoded: tuple[Ints | None, list[tuple[Floats, Ints]]] = None, []
-        self.faces = shard_faces(objects, shard)
-        with _reading(objects):  # FAISS cannot map fast-scan codes
-            self.codes: Any = shard.codes and faiss.read_index(str(local_blob(objects, shard.codes)))
+        self.records = np.frombuffer(self._map, record_type(dimension))
 
     def live(self, dead: Ints) -> Mask:
         return live_rows(self.faces, dead)
 
-    def vectors(self, rows: Ints) -> Floats:
-        """The float32 vectors of these rows."""
-        vectors: Floats = self._half.decode(self._records["vector"][rows])
+    def vectors(self, numbers: Ints) -> Floats:
+        """The float32 vectors of these records."""
+        vectors = vectors_in(self.records.take(numbers))
         # Zeroed blocks are the usual damage, and cheap to detect.
-        starting_with_zero = vectors[vectors[:, 0] == 0]
-        if not starting_with_zero.any(axis=1).all():
+        starting_with_zero = vectors[:, 0] == 0
+        if starting_with_zero.any() and not vectors[starting_with_zero].any(axis=1).all():
             raise _damaged(self._objects)
         return vectors
 
-    def blocks(self, rows: Ints) -> Iterator[tuple[Floats, Ints]]:
-        """The vectors of these rows, a block at a time, each block with its row numbers."""
-        return ((self.vectors(part), part) for part in self._in_blocks(rows))
-
-    def records(self, rows: Ints) -> Iterator[tuple[np.ndarray, Ints]]:
-        """Like `blocks`, but yields the stored records without decoding them."""
-        return ((self._records[part], part) for part in self._in_blocks(rows))
-
-    def _in_blocks(self, rows: Ints) -> Iterator[Ints]:
-        """Split the rows into blocks. A long pass releases the mapped pages after each block."""
-        step = _BLOCK_VALUES // self._half.d
-        for at in range(0, len(rows), step):
-            yield rows[at : at + step]
-            if len(rows) > 16 * step:  # or a pass over the file would count against this process's memory
+    def blocks(self, numbers: Ints) -> Iterator[tuple[Floats, Ints]]:
+        """The vectors of these records, a block at a time, each block with its numbers."""
+        step = _BLOCK_VALUES // self._dimension
+        for at in range(0, len(numbers), step):
+            yield self.vectors(numbers[at : at + step]), numbers[at : at + step]
+            if len(numbers) > 16 * step:  # or a pass over the file would count against this process's memory
                 self._map.madvise(mmap.MADV_DONTNEED)
 
-    def candidates(self, projected: Floats, lists: Lists, count: int) -> Ints:
-        """The rows whose codes score best within these lists, best first."""
+    def spans(self, numbers: Ints) -> tuple[Ints, Ints]:
+        """The first row and the count of the faces that each record stands for. Record -1 stands for none."""
+        is_template = numbers >= self.size
+        firsts, counts = numbers.copy(), (numbers >= 0).astype(np.int64)
+        firsts[is_template], counts[is_template] = unpacked_spans(self.records["serial"][numbers[is_template]])
+        return firsts, counts
+
+    def templates(self) -> Ints:
+        """The records that between them stand for every face once, in the order of their faces."""
+        several = np.arange(self.size, len(self.records))
+        firsts, counts = self.spans(several)
+        numbers = np.arange(self.size)
+        numbers[rows_in(firsts, counts)] = -1
+        numbers[firsts] = several
+        return numbers[numbers >= 0]
+
+
+class OpenShard(Stored):
+    """A shard with its codes in memory, and its other files mapped."""
+
+    def __init__(self, objects: Objects, shard: Shard, dimension: int) -> None:
+        super().__init__(objects, local_blob(objects, shard.rows), local_blob(objects, shard.vectors), dimension)
+        self.is_grouped = not shard.ungrouped
+        self.on_gpu: Any = None  # a copy of `codes`
+        self._decoded: tuple[Ints | None, list[tuple[Floats, Ints]]] = None, []
+        self._terms = shard.terms and mapped_table(objects, local_blob(objects, shard.terms))
+        with _reading(objects):  # FAISS cannot map fast-scan codes
+            self.codes: Any = shard.codes and faiss.read_index(str(local_blob(objects, shard.codes)))
+        if self.codes:
+            self.codes.qbs2 = _QUERIES_A_PASS
+
+    def passing(self, only: Filter) -> Ints | None:
+        """The rows that pass the filter, in order, or None if it lets everything through."""
+        if self._terms is not None and only.narrows:
+            return rows_passing(self._terms, only)
+        mask = only.mask(self.faces)
+        return None if mask is None else np.flatnonzero(mask)
+
+    def candidates(self, projected: Floats, lists: Lists, count: int) -> Ranking:
+        """The records whose codes score best within these lists, best first."""
         if self.on_gpu is None or count > gpu.MOST_RESULTS:
-            return scan(self.codes, projected, lists, count).rows
+            return scan(self.codes, projected, lists, count)
         with gpu.lock:
-            return scan(self.on_gpu, projected, lists, count, gpu.MOST_RESULTS).rows
+            return scan(self.on_gpu, projected, lists, count, gpu.MOST_RESULTS)
 
-    def rescored(self, queries: Floats, rows: Ints, k: int) -> Ranking:
-        """The k best of each query's candidate `rows`, by their exact scores. A row of -1 is no candidate."""
-        rows = np.sort(rows, axis=1)
-        repeated = rows[:, 1:] == rows[:, :-1]  # a face can be in several lists
-        rows[:, 1:][repeated] = -1
-        scores = np.empty(rows.shape, np.float32)
-        step = max(1, _BLOCK_VALUES // 16 // (rows.shape[1] * self._half.d))  # stays in the processor's cache
-        for at in range(0, len(rows), step):
-            part = rows[at : at + step]
-            vectors = self.vectors(part.ravel()).reshape(*part.shape, -1)
-            scores[at : at + step] = (vectors @ queries[at : at + step, :, None])[..., 0]
-        return best(scores, rows, k)
-
-    def without(self, rows: Ints, dead: Ints, allowed: Mask | None) -> Ints:
+    def without(self, rows: Ints, dead: Ints, allowed: Ints | None) -> Ints:
         """`rows`, with -1 in place of each row that is dead or not allowed."""
         if len(dead):
-            rows = np.where(among(self._records["serial"][rows], dead), -1, rows)
-        return rows if allowed is None else np.where(allowed[rows], rows, -1)
+            rows = np.where(among(self.records["serial"][rows], dead), -1, rows)
+        return rows if allowed is None else np.where(among(rows, allowed), rows, -1)
 
-    def search_exactly(self, queries: Floats, k: int, dead: Ints, allowed: Mask | None = None) -> Ranking:
+    def search_exactly(self, queries: Floats, k: int, dead: Ints, allowed: Ints | None = None) -> Ranking:
         """Compare the queries with every live, allowed face. A shard without codes caches its decoded vectors."""
         if allowed is not None:
-            rows = self.without(np.flatnonzero(allowed), dead, None)
+            rows = self.without(allowed, dead, None)
             return exact(queries, self.blocks(rows[rows >= 0]), k)
         if self.codes is not None:
             return exact(queries, self.blocks(np.flatnonzero(self.live(dead))), k)
@@ -143,6 +162,10 @@ class OpenShard:
             blocks = list(self.blocks(np.flatnonzero(self.live(dead))))
             self._decoded = dead, blocks
         return exact(queries, blocks, k)
+
+
+def without_codes(objects: Objects, shard: Shard, dimension: int) -> OpenShard:
+    return OpenShard(objects, shard.model_copy(update={"codes": None, "terms": None}), dimension)
 
 
 def scan(index: Any, projected: Floats, lists: Lists, count: int, lists_a_call: int | None = None) -> Ranking:
@@ -176,6 +199,18 @@ def record_type(dimension: int) -> np.dtype[np.void]:
     return np.dtype([("serial", "<i8"), ("vector", np.uint8, 2 * dimension)])
 
 
-def half_codec(dimension: int) -> Any:
-    """Converts between float32 and float16 several times faster than NumPy does."""
-    return faiss.ScalarQuantizer(dimension, faiss.ScalarQuantizer.QT_fp16)
+def records_of(serials: Ints, vectors: Floats) -> np.ndarray:
+    records = np.empty(len(vectors), record_type(vectors.shape[1]))
+    codec = faiss.ScalarQuantizer(vectors.shape[1], faiss.ScalarQuantizer.QT_fp16)  # quicker than NumPy's cast
+    records["serial"], records["vector"] = serials, codec.compute_codes(vectors)
+    return records
+
+
+def vectors_in(records: np.ndarray) -> Floats:
+    """The float32 vectors of these records. Moving the bits is several times quicker than NumPy's or FAISS's cast."""
+    bits = records["vector"].view("<i2").astype(np.int32)
+    bits <<= 13
+    bits &= ~0x70000000  # the copies of the sign that landed in the exponent
+    vectors: Floats = bits.view(np.float32)
+    vectors *= np.float32(2.0**112)  # the difference between the two exponent biases
+    return vectors

@@ -6,8 +6,8 @@ from schemas.summaries import Plan
 
 EXACT_BELOW = 50_000  # faces
 
-# 64 sub-quantizers of 4 bits. Read as 32 of 8 bits, FAISS-GPU takes them at each of these dimensions.
-SUBQUANTIZERS = 64
+# 32 sub-quantizers of 4 bits. Read as 16 of 8 bits, FAISS-GPU takes them at each of these dimensions.
+SUBQUANTIZERS = 32
 CODE_BYTES = SUBQUANTIZERS // 2
 CODED_DIMENSIONS = (64, 128, 192, 256, 320, 384, 512)
 
@@ -15,32 +15,41 @@ FLAT_ASSIGNMENT_LISTS = 4096  # above this, a face's list is found through an in
 
 _ID_BYTES = 8
 _BLOCK = 32  # fast-scan pads each list of each shard to a multiple of this many codes
-_LEAST_LIST = 384  # faces in one list of one shard; starting on a list costs as much as scanning 100 codes
-_ROW_BYTES = 140  # id, path, identity and box
+_LEAST_LIST = 384  # codes in one list of one shard; starting on a list costs as much as scanning 300
+_LEAST_LISTS = 16
+_ROW_BYTES = 220  # id, path, identity and box, and the terms
 _USABLE_MEMORY = 0.6  # the rest is for the tail, the networks and the page cache
 
-# Rates of one AMD EPYC (Zen 3) core in `python -m benchmarks.index`; they only feed the estimates.
+# Rates of one AMD EPYC (Zen 5) core in `python -m benchmarks.index`; they only feed the estimates.
 _BUILD_SECONDS_A_FACE, _BUILD_SECONDS_A_VALUE = 4e-5, 9e-8
-_CODES_A_SECOND = 5e8
-_SHARE_AT_4096_LISTS = 0.3
+_SECONDS_A_QUERY, _SECONDS_A_CODE = 6e-5, 8e-10  # in each shard, and for each code that is scanned
+_EXACT_SECONDS_A_VALUE = 4e-11
+_SHARE_AT_1000_LISTS, _SHARE_FALL = 0.3, 0.25  # of the lists that a search scans, and the power by which that falls
 
 
 def shard_size_for(faces: int) -> int:
-    """The default limit on the faces in one shard, for a gallery of this size."""
-    return min(32_000_000, max(5_000_000, faces // 16))
+    """About how many faces one shard holds at most by default, in a gallery of this size."""
+    return min(32_000_000, max(16_000_000, faces // 16))
 
 
-def lists_for(faces: int, shard_size: int) -> int:
-    """The number of inverted lists: a power of two, at most 6 * sqrt(faces), or 0 for exact search."""
-    if faces < EXACT_BELOW:
-        return 0
-    shard_faces = faces / math.ceil(faces / shard_size)
-    return 1 << max(4, int(math.log2(min(6 * math.sqrt(faces), shard_faces / _LEAST_LIST))))
+def is_exact(faces: int) -> bool:
+    """Whether a gallery of this size needs no codes."""
+    return faces < EXACT_BELOW
 
 
-def index_bytes(faces: int, lists: int, shards: int) -> int:
+def lists_for(templates: int, shards: int) -> int:
+    """The number of inverted lists, for this many templates in all."""
+    return max(_LEAST_LISTS, int(min(3 * math.sqrt(templates), templates / shards / _LEAST_LIST)))
+
+
+def reach(lists: int) -> int:
+    """How many lists every search scans at least. A build makes sure that each face finds itself within so many."""
+    return max(2, math.ceil(lists / 16))
+
+
+def index_bytes(templates: int, lists: int, shards: int) -> int:
     """The memory that codes and ids take."""
-    return faces * (CODE_BYTES + _ID_BYTES) + lists * shards * CODE_BYTES * _BLOCK // 2
+    return templates * (CODE_BYTES + _ID_BYTES) + lists * shards * CODE_BYTES * _BLOCK // 2
 
 
 def fits(size: int, memory: int) -> bool:
@@ -48,20 +57,30 @@ def fits(size: int, memory: int) -> bool:
     return size <= _USABLE_MEMORY * memory
 
 
-def plan_for(faces: int, dimension: int, memory: int, cores: int, shard_size: int | None = None) -> Plan:
-    """Estimate an index's layout, size and speed, on nodes that each have `memory` bytes and `cores` cores."""
+def plan_for(
+    faces: int, dimension: int, memory: int, cores: int, shard_size: int | None = None, faces_a_template: float = 1
+) -> Plan:
+    """Estimate an index's layout, size and speed, on nodes that each have `memory` bytes and `cores` cores.
+
+    The nodes also hold the index of the same faces before they are grouped, which has a code for each.
+    """
     if not shard_size:
         shard_size = min(shard_size_for(faces), int(_USABLE_MEMORY * memory / index_bytes(1, 0, 0) / 1.2))
-    shards = math.ceil(faces / shard_size)
-    lists = lists_for(faces, shard_size)
-    ram = index_bytes(faces, lists, shards) if lists else faces * dimension * 4
-    shards_a_node = max(1, int(_USABLE_MEMORY * memory / (ram / shards)))
-    nodes = math.ceil(shards / shards_a_node)
-    # A query's work, relative to scanning the code of every face.
-    share = min(1.0, _SHARE_AT_4096_LISTS * (4096 / lists) ** 0.1) if lists else dimension / CODE_BYTES
+    shards, templates = math.ceil(faces / shard_size), math.ceil(faces / faces_a_template)
+    if is_exact(faces):
+        lists, ram = 0, faces * dimension * 4
+        ungrouped_ram, seconds = ram, faces * dimension * _EXACT_SECONDS_A_VALUE
+    else:
+        lists = lists_for(templates, shards)
+        ram, ungrouped_ram = index_bytes(templates, lists, shards), index_bytes(faces, lists_for(faces, shards), shards)
+        share = min(1.0, _SHARE_AT_1000_LISTS * (1000 / lists) ** _SHARE_FALL)
+        seconds = _SECONDS_A_QUERY * shards + share * templates * _SECONDS_A_CODE
+    nodes = math.ceil(shards / max(1, int(_USABLE_MEMORY * memory / (ungrouped_ram / shards))))
+    records = faces + (templates if templates < faces else 0)
     return Plan(
         faces=faces,
         dimension=dimension,
+        faces_a_template=round(faces_a_template, 1),
         lists=lists,
         code_bytes=CODE_BYTES if lists else 0,
         shards=shards,
@@ -69,7 +88,8 @@ def plan_for(faces: int, dimension: int, memory: int, cores: int, shard_size: in
         node_memory_bytes=memory,
         node_cores=cores,
         ram_bytes=ram,
-        disk_bytes=faces * (2 * dimension + _ROW_BYTES) + (ram if lists else 0),
+        ram_bytes_ungrouped=ungrouped_ram,
+        disk_bytes=records * 2 * dimension + faces * _ROW_BYTES + (ram if lists else 0),
         build_seconds=round(faces * (_BUILD_SECONDS_A_FACE + dimension * _BUILD_SECONDS_A_VALUE) / (cores * nodes), 1),
-        queries_per_second=round(_CODES_A_SECOND * cores * nodes / (faces * share), 1),
+        queries_per_second=round(cores * nodes / seconds, 1),
     )

@@ -68,10 +68,12 @@ class Directory:
         if layers is None:
             layers = _stacked([], [self._view.lookup("members", photo_keys(faces), _COLUMNS)], _NONE)
         wanted, people = id_bytes(faces), np.zeros(len(faces), np.int64)
+        order = np.argsort(wanted.view(">i8")[::2])  # searches in order share most of their path
+        wanted = wanted[order]
         for layer in layers:
             at = np.minimum(np.searchsorted(layer.faces, wanted), len(layer.faces) - 1)
             found = (layer.faces[at] == wanted) & ~among(layer.serials[at], self._died)
-            people[found] = layer.people[at[found]]
+            people[order[found]] = layer.people[at[found]]
         return people
 
     def _names(self, people: Ints) -> list[str | None]:

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from index.objects.opening import open_objects
+from index.search.filters import Filter
 from tests.command import exported, result
 from tests.galleries import add, searcher
 
@@ -25,6 +26,9 @@ def test_a_format_1_gallery_opens_and_can_be_extended(gallery):
     expected = [(f"/photos/{row}.jpg", "aabbccdd"[row]) for row in range(8) if row != 1]
     assert [(hit.photo, hit.identity) for hit in hits if hit.score > 0.999] == expected
     assert [copy.photo for copy in hits[5].copies] == ["/photos/8.jpg"]
+
+    narrowed = searcher(objects).search(axes[:1], 5, 0.01, Filter(identities=("b",)))
+    assert {hit.photo for hit in narrowed[0].hits} == {"/photos/2.jpg", "/photos/3.jpg"}
 
     before = exported()
     add(objects, axes, identities="aabbccxx")  # nothing is new, so ids, markers and aliases are still derived alike

@@ -5,8 +5,10 @@ from types import SimpleNamespace
 
 import faiss
 import numpy as np
+import pyarrow as pa
 import pytest
-from faiss.contrib.inspect_tools import get_invlist
+from hypothesis import assume, given
+from hypothesis import strategies as st
 
 from benchmarks.synthetic import Faces
 from index import gpus
@@ -16,13 +18,16 @@ from index.search import gpu, quantizer
 from index.search import searcher as searcher_module
 from index.search.filters import Filter
 from index.search.quantizer import Quantizer
-from index.search.shard import OpenShard, scan
+from index.search.shard import OpenShard, records_of, scan, vectors_in
 from index.search.shard_set import ShardSet
+from index.search.terms import rows_passing, terms_of
 from index.tables.job import Job
+from index.text import composed
 from schemas.errors import GalleryError, GpuError
 from schemas.log import Change
 from schemas.options import Device
 from schemas.settings import Settings
+from schemas.tables import HITS
 from tests.galleries import add, build, create, random_vectors, remove, searcher, view_of
 from workers.service.session import open_searcher
 
@@ -66,8 +71,8 @@ def test_scores_are_true_cosines_best_first(indexed):
     assert scores == pytest.approx([VECTORS[int(Path(hit.photo).stem)] @ PROBES[0] for hit in result.hits], abs=2e-4)
 
 
-def test_codes_and_ids_take_under_48_bytes_a_face(indexed):
-    assert sum(shard.codes.size for shard in view_of(indexed[0]).snapshot.release.shards) < 48 * SIZE
+def test_codes_and_ids_take_under_8_bytes_a_face_at_four_photos_a_person(indexed):
+    assert sum(shard.codes.size for shard in view_of(indexed[0]).snapshot.release.shards) < 8 * SIZE
 
 
 def test_a_small_gallery_is_searched_exactly_before_and_after_a_release(place):
@@ -125,23 +130,15 @@ def test_shards_with_many_dead_rows_are_rewritten(copy):
     assert view_of(copy).snapshot.release.faces == SIZE + 7000
 
 
-def test_a_rewritten_shard_keeps_its_faces_codes_under_their_new_rows(copy, cache, monkeypatch):
-    def codes_by_photo():
-        release, found = view_of(copy).snapshot.release, set()
-        for shard in (OpenShard(copy, each, 128) for each in release.shards):
-            plain = faiss.ArrayInvertedLists(shard.codes.nlist, 32)
-            gpu.unpack_codes(shard.codes, plain)
-            photos = shard.faces["photo"].to_pylist()
-            for number in range(plain.nlist):
-                rows, codes = get_invlist(plain, number)
-                found |= {(photos[row], number, code.tobytes()) for row, code in zip(rows, codes, strict=True)}
-        return found
-
-    before, gone = codes_by_photo(), {f"/photos/{row}.jpg" for row in range(0, SIZE, 500)}
-    remove(copy, list(gone))
-    monkeypatch.delattr(Quantizer, "assign")
+def test_a_rewritten_shard_has_templates_of_its_live_faces_alone(copy, cache):
+    remove(copy, [f"/photos/{row}.jpg" for row in range(0, SIZE, 500)])
     assert build(copy, most_dead=0).shards_built == 2
-    assert codes_by_photo() == {entry for entry in before if entry[0] not in gone}
+    for shard in (OpenShard(copy, each, 128) for each in view_of(copy).snapshot.release.shards):
+        templates = shard.templates()
+        firsts, counts = shard.spans(templates)
+        rows = [int(Path(photo).stem) for photo in shard.faces["photo"].to_pylist()]
+        means = np.add.reduceat(VECTORS[rows], firsts) / counts[:, None]
+        assert np.abs(shard.vectors(templates) - means).max() < 1e-3
     assert rows_found(copy, VECTORS[1::500]).ravel().tolist() == list(range(1, SIZE, 500))
 
 
@@ -166,9 +163,10 @@ def test_a_face_removed_during_a_build_stays_removed(copy):
 
 def test_a_killed_build_leaves_the_old_release_and_its_finished_shards_are_reused(copy):
     def dying(function, tasks):
-        yield function(tasks[0])
-        if function.__name__ == "fill":
-            raise KeyboardInterrupt
+        for task in tasks:
+            yield function(task)
+            if function.__name__ == "fill":
+                raise KeyboardInterrupt
 
     before = view_of(copy).snapshot.release
     with pytest.raises(KeyboardInterrupt):
@@ -179,7 +177,7 @@ def test_a_killed_build_leaves_the_old_release_and_its_finished_shards_are_reuse
     assert rows_found(copy, VECTORS[::1000]).ravel().tolist() == list(range(0, SIZE, 1000))
 
 
-@pytest.mark.parametrize("kind", ["codes", "vectors", "rows"])
+@pytest.mark.parametrize("kind", ["codes", "vectors", "rows", "terms"])
 def test_a_missing_shard_file_is_an_error_that_a_full_reindex_repairs(copy, kind):
     copy.delete(getattr(view_of(copy).snapshot.release.shards[1], kind).name)
     with pytest.raises(GalleryError, match="reindex --full"):
@@ -243,7 +241,7 @@ def test_the_8_bit_loading_that_gpus_take_agrees_with_fast_scan(first_shard):
     projected = trained.project(PROBES[:200])
     lists = trained.probe(projected, 40)
     fast, plain = scan(shard.codes, projected, lists, 20), scan(eight_bit, projected, lists, 20, lists_a_call=16)
-    assert (eight_bit.pq.M, eight_bit.pq.nbits, eight_bit.by_residual) == (32, 8, True)
+    assert (eight_bit.pq.M, eight_bit.pq.nbits, eight_bit.by_residual) == (16, 8, True)
     assert np.abs(fast.scores - plain.scores).max() < 0.02  # fast-scan rounds its tables to bytes
     assert np.mean([len(set(a) & set(b)) for a, b in zip(fast.rows, plain.rows, strict=True)]) > 19
 
@@ -307,10 +305,10 @@ def test_a_gpu_proposes_the_same_candidates(first_shard):
     shard, trained = first_shard
     projected = trained.project(PROBES[:200])
     lists = trained.probe(projected, 40)
-    on_cpu = shard.candidates(projected, lists, 20)
+    on_cpu = shard.candidates(projected, lists, 20).rows
     (shard.on_gpu,) = gpu.cloned([(shard.codes, 2 << 20)], trained.flat_index(), Device.CUDA)
     assert shard.on_gpu
-    on_gpu = shard.candidates(projected, lists, 20)
+    on_gpu = shard.candidates(projected, lists, 20).rows
     assert np.mean([len(set(a) & set(b)) for a, b in zip(on_cpu, on_gpu, strict=True)]) > 18.5
 
 
@@ -366,3 +364,36 @@ def test_a_face_that_several_queries_match_keeps_its_best_score(gallery):
 
     assert len(hits) == 1 + len(crowd)
     assert [hit.score for hit in hits if hit.photo == "/photos/0.jpg"] == [pytest.approx(0.8, abs=0.01)]
+
+
+def test_a_record_gives_back_every_finite_half_precision_value():
+    values = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    values = values[np.isfinite(values)].astype(np.float32).reshape(-1, 64)
+    assert np.array_equal(vectors_in(records_of(np.arange(len(values)), values)), values)
+
+
+names = st.text("ab/é\u0301e\0z", min_size=1, max_size=3)
+
+
+@given(
+    st.lists(st.tuples(names, st.none() | names, st.none() | st.lists(names, max_size=2)), min_size=1, max_size=12),
+    st.lists(names, max_size=2),
+    st.lists(names, max_size=2),
+)
+def test_terms_lead_to_the_rows_that_a_pass_over_all_rows_finds(faces, identities, prefixes):
+    rows = [
+        {"photo": photo, "identity": identity, "copies": copies and [{"photo": each} for each in copies]}
+        for photo, identity, copies in faces
+    ]
+    table = pa.concat_tables(pa.Table.from_pylist(part, HITS) for part in (rows[:5], rows[5:]))
+    only = Filter(tuple(identities), tuple(prefixes))
+    assume(only.narrows)
+    wanted = [
+        row
+        for row, (photo, identity, copies) in enumerate(faces)
+        if (identity in identities or not identities)
+        and any(
+            composed(path).startswith(composed(each)) for path in (photo, *(copies or ())) for each in prefixes or [""]
+        )
+    ]
+    assert rows_passing(terms_of(table), only).tolist() == wanted
