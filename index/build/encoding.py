@@ -14,6 +14,7 @@ from schemas.arrays import Floats, Ints, Mask
 
 HEAVY = 16  # faces; a template of so many is stored in several lists
 _FACES_AT_ONCE = 1 << 12
+_ROUNDING = 0.01
 _SOME_LISTS = 256
 _DOUBTFUL = 2  # of those, that score above a face's own list; at the reach, 16 would
 _RIVALS = 2  # strangers' codes in the whole shard that may be expected to score above a face's own code
@@ -22,7 +23,7 @@ _RIVALS = 2  # strangers' codes in the whole shard that may be expected to score
 def encoded(shard: Stored, quantizer: Quantizer) -> tuple[bytes, float]:
     """The `codes` file, and the lists' imbalance."""
     codes, templates = quantizer.empty_codes(), shard.templates()
-    deviations = NormalDist().inv_cdf(1 - _RIVALS / max(100, len(templates)))
+    deviations = NormalDist().inv_cdf(1 - _RIVALS / max(len(templates), shard.size // 8, 100))
     for vectors, numbers in shard.blocks(templates):
         firsts, counts = shard.spans(numbers)
         lists, recalled = _add(codes, quantizer, quantizer.project(vectors), numbers, counts >= HEAVY)
@@ -30,8 +31,9 @@ def encoded(shard: Stored, quantizer: Quantizer) -> tuple[bytes, float]:
         rows, owners = rows_in(firsts[several], counts[several]), np.repeat(several, counts[several])
         for at in range(0, len(rows), _FACES_AT_ONCE):
             part, its = rows[at : at + _FACES_AT_ONCE], owners[at : at + _FACES_AT_ONCE]
-            faces = quantizer.project(shard.vectors(part))
+            faces = quantizer.project(plain := shard.vectors(part))
             astray = _astray(quantizer, faces, lists[its], recalled, its, deviations)
+            astray |= np.vecdot(plain, vectors[its]) < quantizer.sure_score + _ROUNDING
             if astray.any():
                 _add(codes, quantizer, faces[astray], part[astray], np.zeros(astray.sum(), bool))
     fast_scan = faiss.IndexIVFPQFastScan(codes)

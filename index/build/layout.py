@@ -19,6 +19,7 @@ _FACES_AT_ONCE = 1 << 12
 _MOST_FACES = 1 << 15  # of one template
 # On the scale of centred cosines:
 _POOR_FIT = 0.65  # a face that is less like its template may show another look
+_MISFIT = 0.4  # a face that is less like its template is its own
 _SHARES_A_LOOK = 0.25  # a face that leans this far in the way that another departs from their template
 _SPLITS = 4  # rounds, in each of which every look may be split in two
 
@@ -107,4 +108,7 @@ def _looks(groups: Ints, centred: Floats) -> Ints:
         leans = np.vecdot(faces[rows], departures[own]) > _SHARES_A_LOOK
         moves = leans & (np.bincount(own, leans)[own] > 1)
         looks[rows[moves]] = looks.max() + 1 + own[moves]
+    numbers, looks = np.unique(looks, return_inverse=True)
+    misfits = np.vecdot(faces, unit(sums_by(looks, faces, len(numbers)))[looks]) < _MISFIT
+    looks[misfits] = len(numbers) + np.arange(misfits.sum())
     return np.unique(looks, return_inverse=True)[1]

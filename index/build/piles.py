@@ -68,9 +68,9 @@ class Pile:
 
 
 def groups_of(view: View, parts: Iterable[pa.Table]) -> tuple[Ints, Mask]:
-    """A random-looking number for each face's group, and which faces grouping has yet to reach.
+    """A random-looking number for each face's person, and which faces grouping has yet to reach.
 
-    Each part has `serial`, `face_id` and `identity`. A face that is in no group goes by its identity, or else alone.
+    Each part has `serial`, `face_id` and `identity`. A face that has no person goes by its identity, or else alone.
     """
     keys, ids, groups, waiting = [], [], [], []
     for part in parts:
@@ -89,12 +89,12 @@ def groups_of(view: View, parts: Iterable[pa.Table]) -> tuple[Ints, Mask]:
     order = np.argsort(all_keys) if view.snapshot.table("members") else all_keys[:0]
     for at in range(0, len(order), ROWS_AT_ONCE):
         rows = order[at : at + ROWS_AT_ONCE]
-        members = view.lookup("members", all_keys[rows], ["face_id", "group", "deleted"])
+        members = view.lookup("members", all_keys[rows], ["face_id", "person", "deleted"])
         members = kept(members, ~members["deleted"].to_numpy())
         if len(members):
             known = id_bytes(members["face_id"].to_pylist())
             by_id = np.argsort(known, kind="stable")
             places = by_id.take(np.searchsorted(known[by_id], all_ids[rows]), mode="clip")
             found = known[places] == all_ids[rows]
-            all_groups[rows[found]], all_waiting[rows[found]] = ints(members, "group")[places[found]], False
+            all_groups[rows[found]], all_waiting[rows[found]] = ints(members, "person")[places[found]], False
     return all_groups, all_waiting

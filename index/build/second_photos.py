@@ -41,15 +41,15 @@ class SecondPhotos:
     def strangers(self, count: int) -> Floats:
         return unit(self._mean + self._length * unit(self._noise(count)))
 
-    def probes(self, count: int) -> Probes:
-        """Misses happen among the few probes that are far from their template, so those are drawn more often."""
+    def probes(self, count: int, skew: float = 2) -> Probes:
+        """Most misses are among the few probes far from their template. A `skew` above 1 draws those more often."""
         drawn = self._random.choice(self._templates, 16 * count)
         photos = self._random.choice(self._likeness, (len(drawn), 1 + _FACES_EACH))
         enrolled = np.arange(_FACES_EACH) < self._shard.spans(drawn)[1][:, None]
         signal, noise = (photos[:, 1:] * enrolled).sum(axis=1), ((1 - photos[:, 1:] ** 2) * enrolled).sum(axis=1)
         cosines = photos[:, 0] * signal / np.sqrt(signal**2 + noise)
 
-        edges = np.linspace(0, 1, count + 1) ** 2  # quantiles, which lie densest at the weak end
+        edges = np.linspace(0, 1, count + 1) ** skew  # quantiles
         chosen = np.argsort(cosines)[((edges[:-1] + edges[1:]) / 2 * len(drawn)).astype(int)]
         templates, cosines = drawn[chosen], cosines[chosen, None].astype(np.float32)
         people, away = unit(self._shard.vectors(templates) - self._mean), self._noise(count)

@@ -25,6 +25,8 @@ from index.tables.view import View
 from schemas.arrays import Floats
 from schemas.log import Blob, Record, Shard, Training, Tuning
 
+_LEAST_TEMPLATES = 2000  # to train on; with fewer, the faces serve
+
 
 class _Codes(Record):
     codes: Blob
@@ -88,9 +90,10 @@ class Steps:
         def make() -> Training:
             opened = without_codes(self.view.objects, shard, self._dimension)
             templates = opened.templates()
+            pool = templates if len(templates) >= _LEAST_TEMPLATES else np.arange(opened.size)
 
             def sample_of(count: int) -> Iterator[Floats]:
-                chosen = np.sort(np.random.default_rng(0).permutation(templates)[:count])
+                chosen = np.sort(np.random.default_rng(0).permutation(pool)[:count])
                 return (vectors for vectors, _ in opened.blocks(chosen))
 
             in_all = len(templates) * len(shards)

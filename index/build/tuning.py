@@ -5,25 +5,28 @@ import math
 import numpy as np
 
 from index.build.encoding import HEAVY
-from index.build.second_photos import SecondPhotos
+from index.build.second_photos import Probes, SecondPhotos
 from index.matching.thresholds import stretch, threshold_for
 from index.search.filters import EVERYTHING
 from index.search.quantizer import Quantizer
+from index.search.ranking import Ranking
 from index.search.shard import OpenShard
 from index.search.shard_search import Asked, Effort, search_shard
 from index.search.shard_set import numpy_on_one_thread
 from index.search.sizing import reach
 from index.tables.view import View
+from schemas.arrays import Floats
 from schemas.log import Tuning
 from schemas.readability import NO_PENALTIES
 
 _LIST_PROBES = 20_000  # whose own list is ranked, which needs no search
 _PROBES, _STRANGERS, _K = 1000, 50, 10  # that are searched for exactly
+_EARLY_PROBES = 6000
 _LIST_MISSES = 0.003  # the share of probes whose own list may go unscanned
 # Of the best hit, and of all matches, which include the chance matches that no template leads to:
 _LEAST_RECALL = np.array([0.993, 0.99])  # below this, more lists are scanned
 _CODE_MISSES = np.array([0.001, 0.004])  # that too few candidates may cost
-_EARLY_MISSES = np.array([0.001, 0.002])  # that ending early may cost
+_EARLY_MISSES = np.array([0.001, 0.0015])  # that ending early may cost
 _LEAST_CANDIDATES, _MOST_CANDIDATES = 16, 512
 _USUAL_RATE = 0.01
 # In steps from the usual score between strangers to the best score that a stranger usually finds:
@@ -48,14 +51,27 @@ def tune(view: View, shard: OpenShard, quantizer: Quantizer, faces: int) -> Tuni
     while ((fewer := trial.recalls(changed(candidates=candidates))) < recalls - _CODE_MISSES).any():
         candidates *= 2
     tuning, recalls = changed(candidates=candidates), fewer
-    first = reach(lists)
-    while shard.is_grouped and 2 * first <= tuning.probes:
-        if ((early := trial.recalls(changed(first_probes=first))) >= recalls - _EARLY_MISSES).all():
-            tuning, recalls = changed(first_probes=first), early
-            break
-        first = math.ceil(1.5 * first)
+    if shard.is_grouped:
+        tuning, recalls = _ending_early(trial, tuning, recalls, photos.probes(_EARLY_PROBES, 1), reach(lists))
     recall, match_recall = recalls.round(4).tolist()
     return changed(recall=recall, match_recall=match_recall)
+
+
+def _ending_early(
+    trial: _Trial, tuning: Tuning, recalls: np.ndarray, probes: Probes, first: int
+) -> tuple[Tuning, np.ndarray]:
+    """Let a clear match end a search after `first` lists or more, if that costs little. Also lowers the recalls.
+
+    The cost lies in people who have several templates. It takes many probes to see, but no exact search.
+    """
+    whole = trial.search(tuning, probes)
+    while 2 * first <= tuning.probes:
+        early = tuning.model_copy(update={"first_probes": first})
+        kept = trial.shares_found(whole, trial.search(early, probes), probes)
+        if (kept >= 1 - _EARLY_MISSES).all():
+            return early, recalls * kept
+        first = math.ceil(1.5 * first)
+    return tuning, recalls
 
 
 def _lists_needed(shard: OpenShard, quantizer: Quantizer, photos: SecondPhotos) -> int:
@@ -80,17 +96,27 @@ class _Trial:
         if view.snapshot.calibration:
             match = threshold_for(view.snapshot, _USUAL_RATE, view.snapshot.faces).threshold
         self.near, self.clear = round(near, 4), round(max(match, clear), 4)
-        self._scores, self._rows, self._is_match = scores[:_PROBES], rows[:_PROBES], scores[:_PROBES] >= match
+        self._exact, self._match = Ranking(scores[:_PROBES], rows[:_PROBES]), match
 
     def recalls(self, tuning: Tuning) -> np.ndarray:
-        """The shares that a search finds of the best hits, and of the matches."""
-        effort = Effort.of(tuning, len(self._quantizer.centroids), _K, EVERYTHING)
-        asked = Asked.of(self._probes.vectors, self._quantizer, effort, NO_PENALTIES)
+        return self.shares_found(self._exact, self.search(tuning, self._probes), self._probes)
+
+    def search(self, tuning: Tuning, probes: Probes) -> Ranking:
+        effort = Effort.of(tuning, self._quantizer, _K, EVERYTHING)
+
+        def ranked(vectors: Floats) -> Ranking:
+            asked = Asked.of(vectors, self._quantizer, effort, NO_PENALTIES)
+            return search_shard(self._shard, asked, effort, self._dead)
+
         with numpy_on_one_thread():
-            found = search_shard(self._shard, asked, effort, self._dead)
-        weights = self._probes.weights
-        has_best = found.scores[:, 0] >= self._scores[:, 0] - 1e-5  # an equal face will do
-        is_found = (self._rows[:, :, None] == found.rows[:, None]).any(axis=2)
-        is_found |= found.scores[:, -1:] >= self._scores - 1e-5
-        matches, missed = (weights @ each.sum(axis=1) for each in (self._is_match, self._is_match & ~is_found))
-        return np.array([1 - weights @ ~has_best, 1 - missed / max(1e-9, matches)], float)
+            parts = list(map(ranked, np.array_split(probes.vectors, len(probes.vectors) // _PROBES)))
+        return Ranking(*map(np.vstack, zip(*parts, strict=True)))
+
+    def shares_found(self, wanted: Ranking, found: Ranking, probes: Probes) -> np.ndarray:
+        """The shares of the wanted best hits, and of the wanted matches, that were found."""
+        has_best = found.scores[:, 0] >= wanted.scores[:, 0] - 1e-5  # an equal face will do
+        is_found = (wanted.rows[:, :, None] == found.rows[:, None]).any(axis=2)
+        is_found |= found.scores[:, -1:] >= wanted.scores - 1e-5
+        is_match = wanted.scores >= self._match
+        matches, missed = (probes.weights @ each.sum(axis=1) for each in (is_match, is_match & ~is_found))
+        return np.array([1 - probes.weights @ ~has_best, 1 - missed / max(1e-9, matches)], float)

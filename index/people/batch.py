@@ -26,7 +26,7 @@ from schemas.tables import LEADS, Lead
 
 SAMPLE = 64  # faces of a stored group that make its template
 _MOST_FETCHED = 4096  # faces around a template
-_FEW_ALONE = 4  # at most one seed in so many
+_FEW = 8  # at most one for so many seeds
 _MOSTLY_NEW = 0.25  # a cluster with over this share of new faces is searched for again, by its template
 
 
@@ -171,13 +171,13 @@ class Batch:
         faces, new = (np.bincount(root_of, each, len(clusters.roots)) for each in (None, is_new))
         roots = distinct(clusters.roots[seeds])
         roots = roots[new[roots] > _MOSTLY_NEW * faces[roots]]
-        is_alone = clusters.sizes[roots] == 1
-        self._search_around(roots[clusters.sizes[roots] > 1], faces, self._near)
-        # Where few faces are left alone, they are likely missed rather than new, and can afford a far wider search.
-        if is_alone.any() and (times := len(seeds) / is_alone.sum()) >= _FEW_ALONE:
-            self._search_around(
-                roots[is_alone], faces, replace(self._near, most_lists=times * self._near.most_lists / 2)
-            )
+        sizes = clusters.sizes[roots]
+        self._search_around(roots[sizes > 1], faces, self._near)
+        # Where few faces are left alone or in pairs, they were likely missed, and can afford a far wider search.
+        for small in (roots[sizes == 1], roots[sizes == 2]):
+            if 0 < _FEW * len(small) <= len(seeds):
+                lists = self._near.most_lists * len(seeds) / (_FEW * len(small))
+                self._search_around(small, faces, replace(self._near, most_lists=2 * lists))
 
     def _search_around(self, roots: Ints, faces: np.ndarray, only: Filter) -> None:
         """Merge these clusters with what their templates find. `faces` counts the members of every cluster."""

@@ -10,18 +10,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from index.matching.calibration import SAMPLE
-from index.matching.thresholds import POWER, stretch
+from index.matching.thresholds import POWER, cautious, score_at, stretch
 from index.parallel import MapFunction
-from index.people.neighbours import nearest_pairs
+from index.people.neighbours import Pairs, nearest_pairs
 from index.people.roll import stored_people
+from index.search.fetching import stored_faces
 from index.search.filters import Filter
 from index.search.scatter import upkeep_searcher
+from index.search.searcher import Searcher
 from index.tables.job import Job
 from index.tables.keys import keys_of
 from index.tables.parquet import ints, nulls, vectors_of
 from index.tables.sampling import sample_faces
 from index.tables.view import View
-from schemas.arrays import Ints, Mask
+from schemas.arrays import Floats, Ints, Mask
 from schemas.log import Calibration, Change, GalleryTail, Snapshot
 
 LEAST_FACES = 5 * SAMPLE
@@ -29,6 +31,7 @@ _REMEASURE_GROWTH = 1.25
 _PROBES, _LEAST_PROBES = 12_000, 2000
 _HITS, _MOST_OWN = 48, 32  # a probe of a person with more faces would find little else
 _LEAST_KNOWN = 0.25  # share of the people who are known apart
+_SURPRISE, _ROUNDS = 0.04, 4
 _ANCHORS = 0.01, 0.05  # shares of the probes that find a stranger above the two scores that the tail is fitted to
 
 
@@ -66,16 +69,55 @@ def _gallery_tail(view: View, sampled: Calibration, run: MapFunction) -> Gallery
         return None
     pairs = nearest_pairs(searcher, vectors[chosen], _HITS, Filter(thorough=True))
     theirs, _, they_are_known = _people_of(view, pairs.found)
-    are_strangers = they_are_known & (theirs != people[chosen][pairs.asked])
-    best = np.full(chosen.sum(), sampled.centre)
-    np.maximum.at(best, pairs.asked[are_strangers], (stretch(pairs.scores) - pairs.penalties)[are_strangers])
+    is_own, is_named = theirs == people[chosen][pairs.asked], ~nulls(faces, "identity")[chosen]
+    are_strangers, scores = they_are_known & ~is_own, stretch(pairs.scores) - pairs.penalties
 
-    quantiles = np.quantile(best, 1 - np.array(_ANCHORS), weights=1 / sizes[chosen], method="inverted_cdf")
-    high, low = (quantiles - sampled.centre) ** POWER
+    def anchors(counted: Mask) -> np.ndarray:
+        best = np.full(chosen.sum(), sampled.centre)
+        np.maximum.at(best, pairs.asked[counted], scores[counted])
+        return np.array(np.quantile(best, 1 - np.array(_ANCHORS), weights=1 / sizes[chosen], method="inverted_cdf"))
+
+    found = anchors(are_strangers)
+    if is_named.mean() < 0.5:
+        laws = sampled, cautious(snapshot.recipe.model)
+        by_sample, by_pack = stretch(np.array([score_at(law, _ANCHORS[0], snapshot.faces) for law in laws]))
+        if found[0] > by_sample + _SURPRISE and by_pack > found[0]:
+            # Grouping went by the sample too, so it has taken the closest look-alikes for one person.
+            joined, apart = _linkage(searcher, pairs, is_own & ~is_named[pairs.asked], run)
+            for _ in range(_ROUNDS):
+                found = anchors(are_strangers | ((joined < found[0]) & (found[0] <= apart)))
+        # Two looks of one person pass for two people here. So this is trusted only as far as real faces' tails go.
+        found = np.minimum(found, max(by_sample, by_pack))
+
+    high, low = (found - sampled.centre) ** POWER
     # Rarer look-alikes than were seen are taken to be at least as far out as the sample's tail has them.
     scale = max(sampled.scale, float(high - low) / math.log(_ANCHORS[1] / _ANCHORS[0]))
     location = float(high) - scale * math.log(known_share * snapshot.faces / _ANCHORS[0])
-    return GalleryTail(centre=sampled.centre, location=location, scale=scale, probes=len(best), faces=snapshot.faces)
+    return GalleryTail(
+        centre=sampled.centre, location=location, scale=scale, probes=int(chosen.sum()), faces=snapshot.faces
+    )
+
+
+def _linkage(searcher: Searcher, pairs: Pairs, is_own: Mask, run: MapFunction) -> tuple[Floats, Floats]:
+    """Cluster each probe's own faces again, by their mean scores. A probe's first pair is with itself.
+
+    For each pair: the score at which its two faces join, and the one down to which either is alone. At a bar between
+    those, they are in two people of several faces each.
+    """
+    from scipy.cluster.hierarchy import cophenet, linkage
+    from scipy.spatial.distance import squareform
+
+    faces, vectors = stored_faces(searcher, pairs.found["face_id"].filter(is_own).unique().to_pylist(), run)
+    rows = pc.index_in(pairs.found["face_id"], faces["face_id"]).fill_null(0).to_numpy()
+    joined, apart = np.ones((2, len(rows)), np.float32)
+    own = np.flatnonzero(is_own)
+    for places in np.split(own, np.flatnonzero(np.diff(pairs.asked[own])) + 1):
+        if len(places) >= 4:
+            likeness = 1 - squareform(cophenet(linkage(vectors[rows[places]], "average", "cosine")))
+            np.fill_diagonal(likeness, -1)
+            nearest = likeness.max(axis=1)
+            joined[places[1:]], apart[places] = likeness[0, 1:], np.minimum(nearest, nearest[0])
+    return stretch(joined), stretch(apart)
 
 
 def _people_of(view: View, faces: pa.Table) -> tuple[Ints, Ints, Mask]:

@@ -15,7 +15,7 @@ from schemas.arrays import Floats, Ints, Mask
 
 _SAMPLE_A_LIST = 32
 _LEAST_SAMPLE = 20_000
-_LEAST_TEMPLATES = 1024  # that FAISS trains codebooks on without a warning; fewer are repeated
+_SURE = 0.4  # of the way from the usual score between strangers to 1
 _VARIANCE_KEPT = 0.9
 _LEAST_CODED = 128  # dimensions; fewer save nothing, and lose faces that are unlike most of the gallery
 _HELD_OUT = 32  # every 32nd face is held out, to learn how far from a centroid faces usually lie
@@ -49,6 +49,12 @@ class Quantizer:
     def save(self, path: Path) -> None:
         with path.open("wb") as file:
             np.savez(file, **{field.name: getattr(self, field.name) for field in fields(self)})
+
+    @cached_property
+    def sure_score(self) -> float:
+        """A search scores all the faces of a template that reaches this. A face that does not has a code of its own."""
+        usual = float(self.mean @ self.mean)
+        return usual + _SURE * (1 - usual)
 
     def project(self, vectors: Floats) -> Floats:
         """Centre the vectors, project them onto the coded axes, and scale them to unit length."""
@@ -125,8 +131,6 @@ def train(sample_of: Callable[[int], Iterable[Floats]], templates: int, lists: i
         return (_projected(part, mean, axes) for part in sample_of(count))
 
     sample = np.concatenate(list(projected(max(_LEAST_SAMPLE, _SAMPLE_A_LIST * lists))))
-    if len(sample) < _LEAST_TEMPLATES:
-        sample = np.resize(sample, (_LEAST_TEMPLATES, sample.shape[1]))
     unseen, sample = sample[::_HELD_OUT], np.delete(sample, np.s_[::_HELD_OUT], axis=0)
 
     def moved(centroids: Floats, parts: Iterable[Floats]) -> Floats:

@@ -34,27 +34,23 @@ class Effort(NamedTuple):
     first_lists: int  # after which a clear match ends the search; at 0, none does
     candidates: int
     near: float
+    opening: float  # the score from which all of a template's faces are scored
     clear: float
     least_hits: int  # if the lists hold fewer, the shard is searched exactly
     follows_crowds: bool
 
     @classmethod
-    def of(cls, tuning: Tuning, lists: int, k: int, only: Filter) -> Self:
+    def of(cls, tuning: Tuning, quantizer: Quantizer, k: int, only: Filter) -> Self:
+        levels = tuning.near, min(tuning.near, quantizer.sure_score), tuning.clear
         if only.thorough:
             candidates = max(_THOROUGH_CANDIDATES, tuning.candidates, 2 * k)
-            return cls(k, lists, 0, candidates, tuning.near, tuning.clear, 0, False)
+            return cls(k, len(quantizer.centroids), 0, candidates, *levels, 0, False)
         count, for_upkeep = int(min(tuning.probes, only.most_lists)), only.most_lists < math.inf
         ends_early = k <= MOST_ENDING_EARLY and not for_upkeep and not only.narrows
-        return cls(
-            k=k,
-            lists=count,
-            first_lists=tuning.first_probes if ends_early else 0,
-            candidates=max(round(tuning.candidates * (count / tuning.probes) ** 0.5), k + max(5, k // 2)),
-            near=tuning.near,
-            clear=tuning.clear,
-            least_hits=0 if only.least_score > -math.inf else k,
-            follows_crowds=not for_upkeep,
-        )
+        first_lists = tuning.first_probes if ends_early else 0
+        candidates = max(round(tuning.candidates * (count / tuning.probes) ** 0.5), k + max(5, k // 2))
+        least_hits = 0 if only.least_score > -math.inf else k
+        return cls(k, count, first_lists, candidates, *levels, least_hits, not for_upkeep)
 
 
 class Asked(NamedTuple):
@@ -128,17 +124,17 @@ def _faces_of(
 ) -> tuple[Ranking, Ints]:
     """The best faces of each query's candidates, and how many of its candidates are near.
 
-    Every face of a near template is scored. The best other templates add about `room` faces.
+    Every face of a template that may hold a match is scored. The best other templates add about `room` faces.
     """
     candidates = _once_each(candidates)  # a template can be in several lists
     scores, candidates = best(_scores(shard, queries, candidates), candidates, candidates.shape[1])
-    is_near, is_face = scores >= effort.near, candidates < shard.size
+    is_open, is_face = scores >= effort.opening, candidates < shard.size
     parts = [Ranking(scores, shard.without(np.where(is_face, candidates, -1), dead, allowed))]
     if not is_face.all():
         firsts, counts = shard.spans(candidates)
-        counts = np.where(is_near, counts, np.minimum(counts, max(room, _LARGE)))
+        counts = np.where(is_open, counts, np.minimum(counts, max(room, _LARGE)))
         earlier = np.cumsum(counts, axis=1) - counts
-        counts[is_face | ~(is_near | (earlier < room))] = 0
+        counts[is_face | ~(is_open | (earlier < room))] = 0
         is_large = counts > _LARGE
         if is_large.any():
             parts.append(_in_blocks(shard, queries, firsts, np.where(is_large, counts, 0), effort.k, dead, allowed))
@@ -147,7 +143,7 @@ def _faces_of(
     if len(parts) > 1:  # a face can be a candidate by itself and through its template
         lines, order = np.arange(len(rows))[:, None], np.argsort(rows, axis=1)
         scores, rows = scores[lines, order], _once_each(rows[lines, order])
-    return best(scores, rows, effort.k), is_near.sum(axis=1)
+    return best(scores, rows, effort.k), (scores >= effort.near).sum(axis=1)
 
 
 def _once_each(numbers: Ints) -> Ints:

@@ -24,7 +24,8 @@ from schemas.log import Shard
 from schemas.options import Device
 from schemas.readability import NO_PENALTIES, Readability
 
-_TOGETHER = 1 << 18  # lists or candidates, summed over the queries that are searched together
+_TOGETHER = 1 << 17  # lists or candidates, summed over the queries that are searched together
+_LEAST_TOGETHER = 256  # queries, however many lists they scan
 _WORTH_A_CORE = 128  # queries
 _PARALLEL_LOADS = 4
 
@@ -82,7 +83,8 @@ class ShardSet:
         """Rank the queries in consecutive shares, on several threads if there are enough queries."""
         ranked = partial(self._ranked, k=k, only=only, dead=dead, readability=readability)
         effort = self._effort(k, only)
-        step = max(1, _TOGETHER // max(4 * k, effort.lists if effort else 0))  # queries that read each list together
+        lists = min(effort.lists, _TOGETHER // _LEAST_TOGETHER) if effort else 0
+        step = max(1, _TOGETHER // max(4 * k, lists))  # queries that read each list together
         cores = faiss.omp_get_max_threads()
         if not effort or cores == 1 or len(queries) < cores * _WORTH_A_CORE:
             return [ranked(queries[at : at + step]) for at in range(0, len(queries), step)]
@@ -96,7 +98,7 @@ class ShardSet:
         """None for an exact search."""
         if only.exhaustive or not (self._quantizer and self._tuning):
             return None
-        return Effort.of(self._tuning, len(self._quantizer.centroids), k, only)
+        return Effort.of(self._tuning, self._quantizer, k, only)
 
     def _ranked(self, queries: Floats, k: int, only: Filter, dead: Ints, readability: Readability) -> Ranking:
         pairs = list(zip(self._shards, self._passing(only), strict=True))

@@ -44,7 +44,7 @@ def lists_for(templates: int, shards: int) -> int:
 
 def reach(lists: int) -> int:
     """How many lists every search scans at least. A build makes sure that each face finds itself within so many."""
-    return max(2, math.ceil(lists / 16))
+    return max(_LEAST_LISTS // 2, math.ceil(lists / 16))
 
 
 def index_bytes(templates: int, lists: int, shards: int) -> int:

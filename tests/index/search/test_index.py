@@ -107,7 +107,7 @@ def test_a_gallery_that_has_outgrown_its_training_is_retrained(copy, change):
         with Job(copy) as job:
             job.publish(lambda _: Change(release=release.model_copy(update={"training": small})))
     else:
-        alike = VECTORS[0] + 0.3 * FACES.strangers(3000)
+        alike = VECTORS[0] + 0.3 * FACES.strangers(10_000)
         add(copy, alike / np.linalg.norm(alike, axis=1, keepdims=True), first=SIZE)
         assert not build(copy).retrained
     assert build(copy).retrained
@@ -239,8 +239,8 @@ def test_the_8_bit_loading_that_gpus_take_agrees_with_fast_scan(first_shard):
     shard, trained = first_shard
     eight_bit = gpu.as_8_bit(shard.codes, trained.flat_index())
     projected = trained.project(PROBES[:200])
-    lists = trained.probe(projected, 40)
-    fast, plain = scan(shard.codes, projected, lists, 20), scan(eight_bit, projected, lists, 20, lists_a_call=16)
+    lists = trained.probe(projected, 12)
+    fast, plain = scan(shard.codes, projected, lists, 20), scan(eight_bit, projected, lists, 20, lists_a_call=5)
     assert (eight_bit.pq.M, eight_bit.pq.nbits, eight_bit.by_residual) == (16, 8, True)
     assert np.abs(fast.scores - plain.scores).max() < 0.02  # fast-scan rounds its tables to bytes
     assert np.mean([len(set(a) & set(b)) for a, b in zip(fast.rows, plain.rows, strict=True)]) > 19
@@ -304,7 +304,7 @@ def test_a_failed_copy_keeps_the_cpu_codes_unless_cuda_was_asked_for(indexed, lo
 def test_a_gpu_proposes_the_same_candidates(first_shard):
     shard, trained = first_shard
     projected = trained.project(PROBES[:200])
-    lists = trained.probe(projected, 40)
+    lists = trained.probe(projected, 12)
     on_cpu = shard.candidates(projected, lists, 20).rows
     (shard.on_gpu,) = gpu.cloned([(shard.codes, 2 << 20)], trained.flat_index(), Device.CUDA)
     assert shard.on_gpu

@@ -111,7 +111,8 @@ def test_a_person_with_two_looks_has_a_template_for_each(gallery):
 
 def test_erasures_corrections_and_newer_faces_hide_no_face(copy):
     remove(copy, [f"/photos/{row}.jpg" for row in range(400) if row % 4 != 3])
-    result("label", "--photo", "/photos/403.jpg", "--as", "somebody else")
+    corrected = searcher(copy).nearest(VECTORS[403:404], 1).faces["face_id"][0].as_py()
+    result("label", "--face", corrected, "--as", "somebody else")
     add(copy, PROBES[:200], first=SIZE)
     rows = np.array([*range(3, 400, 4), *range(400, 800), *range(SIZE, SIZE + 200)])
     for _ in ("in the tail", "in a shard of their own"):
