@@ -92,6 +92,7 @@ def peer(device):
             tally["faces"] += len(embedder(batch.to(device, kind)).cpu())
 
     kind, tally = torch.float16 if device == "cuda" else torch.float32, Counter()
+    os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"  # the package's own weights are plain pickles
     detector = MTCNN(keep_all=True, min_face_size=40, device=device)
     embedder = InceptionResnetV1().eval().to(device, kind)
     return run, tally

@@ -3,6 +3,8 @@
 Like facedex, each embeds the faces of 36 px and up that it finds, on one thread.
 """
 
+import os
+
 import cv2
 import numpy as np
 
@@ -70,6 +72,7 @@ def facenet_pytorch(models):
 
     torch.set_num_threads(1)
     torch.manual_seed(0)
+    os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"  # the package's own weights are plain pickles
     detector, embedder = MTCNN(keep_all=True, min_face_size=40), InceptionResnetV1().eval()
 
     @torch.no_grad()

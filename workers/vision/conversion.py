@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from schemas.errors import ModelError
-from workers.vision.weights import cached, weights_digest
+from workers.vision.weights import cached, in_package, weights_digest
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -25,8 +25,12 @@ class GraphFacts(NamedTuple):
 def mtcnn_onnx(cache: Path) -> list[Path]:
     def network(name: str) -> "Module":
         import facenet_pytorch
+        import torch
 
-        module: Module = getattr(facenet_pytorch, name)()
+        # torch reads files of this age only as plain pickles. These come in the package, and are as safe as its code.
+        weights = in_package("facenet_pytorch", f"data/{name.lower()}.pt")
+        module: Module = getattr(facenet_pytorch, name)(pretrained=False)
+        module.load_state_dict(torch.load(weights, weights_only=False))
         return module
 
     return [
@@ -54,17 +58,19 @@ def dlib_onnx(weights: Path, cache: Path) -> Path:
     return _exported(cache, f"dlib-{weights_digest(weights)[:16]}", network, 150)
 
 
-def facenet_onnx(weights: Path, cache: Path) -> Path:
+def facenet_onnx(weights: Path, cache: Path, is_published: bool) -> Path:
+    """The published file is a plain pickle, which could run code. Its checksum has shown that it is that file."""
+
     def network() -> "Module":
         import torch
         from facenet_pytorch import InceptionResnetV1
 
         module: Module = InceptionResnetV1()
         try:
-            state = torch.load(weights, map_location="cpu", weights_only=True)
+            state = torch.load(weights, map_location="cpu", weights_only=not is_published)
             module.load_state_dict({name: value for name, value in state.items() if not name.startswith("logits.")})
         except (RuntimeError, EOFError, pickle.UnpicklingError):
-            raise ModelError(f"{weights} does not hold InceptionResnetV1 weights. Delete it and run again.") from None
+            raise ModelError(f"{weights} is no InceptionResnetV1 state_dict saved by torch 1.6 or later.") from None
         return module
 
     return _exported(cache, f"facenet-{weights_digest(weights)[:16]}", network, 160)

@@ -13,7 +13,7 @@ from workers.vision.engine import Engine, Feed
 from workers.vision.geometry import ARCFACE_TEMPLATE, Detections, alignments, box_transforms
 from workers.vision.packs import Layout, Pack
 from workers.vision.photo import Photo
-from workers.vision.weights import cached, weights_digest
+from workers.vision.weights import Download, cached, weights_digest
 
 _LEAST_AGREEMENT = 0.999  # the cosine between a vector in 16 bits and in 32 bits
 _GREY = (127.5, 127.5, 127.5)
@@ -38,7 +38,8 @@ class Embedder:
                 feed = Feed(feed.side)
             feed = replace(feed, batch=1 if facts.batch else None)
         elif onnx.suffix != ".onnx":
-            onnx = (dlib_onnx if pack.layout == "dlib" else facenet_onnx)(onnx, cache)
+            is_published = isinstance(pack.embedder, Download)
+            onnx = dlib_onnx(onnx, cache) if pack.layout == "dlib" else facenet_onnx(onnx, cache, is_published)
         self.onnx, self.feed, self.layout = onnx, feed, pack.layout
         self.half = bool(engine.half) and _bears_half(engine, onnx, feed, cache)
         self._network = engine.load(onnx, replace(feed, half=self.half))

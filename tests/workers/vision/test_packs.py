@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+from index.files import file_digest
 from schemas.errors import ModelError
 from schemas.options import Device, Quality
 from tests import servers
@@ -21,7 +22,7 @@ from workers.vision.geometry import Detections
 from workers.vision.packs import find_pack
 from workers.vision.photo import Photo
 from workers.vision.pipeline import Pipeline
-from workers.vision.weights import Download, LocalFile, from_hub
+from workers.vision.weights import Download, from_hub
 
 
 def embedder_and_crops(pack, dlib, cache, bfloat16=False):
@@ -100,10 +101,11 @@ def test_the_facenet_layout_agrees_with_facenet_pytorch(dlib, cache, tmp_path):
     with torch.no_grad():
         images = np.stack([np.asarray(portrait(person).resize((160, 160))) for person in range(1, 9)])
         reference(fixed_image_standardization(torch.from_numpy(images).permute(0, 3, 1, 2).float()))
-        torch.save(reference.state_dict(), tmp_path / "seeded.pt")
+        torch.save(reference.state_dict(), tmp_path / "seeded.pt", _use_new_zipfile_serialization=False)  # as published
         reference.eval().classify = False
 
-        pack = replace(find_pack("facenet"), embedder=LocalFile(tmp_path / "seeded.pt"))
+        published = Download((tmp_path / "seeded.pt").as_uri(), file_digest(tmp_path / "seeded.pt"))
+        pack = replace(find_pack("facenet"), embedder=published)
         embedder, crops = embedder_and_crops(pack, dlib, cache)
         batch = fixed_image_standardization(torch.from_numpy(np.stack(crops)).permute(0, 3, 1, 2).float())
         assert_agree(embedder.embed(crops), reference(batch).numpy())
