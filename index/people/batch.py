@@ -33,7 +33,7 @@ _MOSTLY_NEW = 0.25  # a cluster with over this share of new faces is searched fo
 class Batch:
     """Clusters some faces, the seeds, together with the stored groups and the ungrouped faces that lie near them.
 
-    Templates are not stored. Each is summed from its faces' vectors when it is needed, so none outlives an erasure.
+    Each template is summed from its faces' vectors when it is needed, so none outlives an erasure.
     """
 
     def __init__(self, view: View, searcher: Searcher, run: MapFunction, new_faces: int) -> None:
