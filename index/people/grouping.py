@@ -51,10 +51,10 @@ class Grouper:
         while serials := next_serials(self._view().snapshot, self._job.head.grouped.covers, head.next_serial):
             faces = self._job.view.faces_from(serials, COLUMNS)
             grouped += self._commit(faces, new, serials.stop) or 0
+        self._searcher = None  # frees its memory
+        measure_look_alikes(self._job, self._run)  # first, since the index is tuned for the threshold
         if awaiting_templates(self._view().snapshot):
-            self._searcher = None  # frees its memory first
             build_release(self._job, self._run)
-        measure_look_alikes(self._job, self._run)
         return grouped
 
     def group_all(self) -> int:

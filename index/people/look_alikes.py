@@ -31,7 +31,7 @@ _REMEASURE_GROWTH = 1.25
 _PROBES, _LEAST_PROBES = 12_000, 2000
 _HITS, _MOST_OWN = 48, 32  # a probe of a person with more faces would find little else
 _LEAST_KNOWN = 0.25  # share of the people who are known apart
-_SURPRISE, _ROUNDS = 0.04, 4
+_SURPRISE, _ROUNDS = 0.04, 8
 _ANCHORS = 0.01, 0.05  # shares of the probes that find a stranger above the two scores that the tail is fitted to
 
 
@@ -75,7 +75,7 @@ def _gallery_tail(view: View, sampled: Calibration, run: MapFunction) -> Gallery
     def anchors(counted: Mask) -> np.ndarray:
         best = np.full(chosen.sum(), sampled.centre)
         np.maximum.at(best, pairs.asked[counted], scores[counted])
-        return np.array(np.quantile(best, 1 - np.array(_ANCHORS), weights=1 / sizes[chosen], method="inverted_cdf"))
+        return np.array(np.quantile(best, 1 - np.array(_ANCHORS)))
 
     found = anchors(are_strangers)
     if is_named.mean() < 0.5:
