@@ -31,7 +31,10 @@ _REMEASURE_GROWTH = 1.25
 _PROBES, _LEAST_PROBES = 12_000, 2000
 _HITS, _MOST_OWN = 48, 32  # a probe of a person with more faces would find little else
 _LEAST_KNOWN = 0.25  # share of the people who are known apart
-_SURPRISE, _ROUNDS = 0.04, 8
+_ROUNDS = 4
+# On the scale of atanh(score):
+_SURPRISE = 0.02  # how far the gallery's threshold must lie above the sample's for its groups to be doubted
+_GAP = 0.2  # how much closer the faces of each of two people in a group are to their own than to the other's
 _ANCHORS = 0.01, 0.05  # shares of the probes that find a stranger above the two scores that the tail is fitted to
 
 
@@ -85,7 +88,7 @@ def _gallery_tail(view: View, sampled: Calibration, run: MapFunction) -> Gallery
             # Grouping went by the sample too, so it has taken the closest look-alikes for one person.
             joined, apart = _linkage(searcher, pairs, is_own & ~is_named[pairs.asked], run)
             for _ in range(_ROUNDS):
-                found = anchors(are_strangers | ((joined < found[0]) & (found[0] <= apart)))
+                found = anchors(are_strangers | (joined < np.minimum(found[0], apart - _GAP)))
         # Two looks of one person pass for two people here. So this is trusted only as far as real faces' tails go.
         found = np.minimum(found, max(by_sample, by_pack))
 
@@ -101,8 +104,7 @@ def _gallery_tail(view: View, sampled: Calibration, run: MapFunction) -> Gallery
 def _linkage(searcher: Searcher, pairs: Pairs, is_own: Mask, run: MapFunction) -> tuple[Floats, Floats]:
     """Cluster each probe's own faces again, by their mean scores. A probe's first pair is with itself.
 
-    For each pair: the score at which its two faces join, and the one down to which either is alone. At a bar between
-    those, they are in two people of several faces each.
+    For each pair: the score at which its two faces join, and the one by which both have joined some face.
     """
     from scipy.cluster.hierarchy import cophenet, linkage
     from scipy.spatial.distance import squareform
