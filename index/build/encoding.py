@@ -33,9 +33,11 @@ def encoded(shard: Stored, quantizer: Quantizer) -> tuple[bytes, float]:
             part, its = rows[at : at + _FACES_AT_ONCE], owners[at : at + _FACES_AT_ONCE]
             faces = quantizer.project(plain := shard.vectors(part))
             astray = _astray(quantizer, faces, lists[its], recalled, its, deviations)
-            astray |= np.vecdot(plain, vectors[its]) < quantizer.sure_score + _ROUNDING
-            if astray.any():
-                _add(codes, quantizer, faces[astray], part[astray], np.zeros(astray.sum(), bool))
+            # Such a face's code leads to its template, and so to all its person's faces, unless that would stay shut.
+            is_shut = np.vecdot(plain, vectors[its]) < quantizer.sure_score + _ROUNDING
+            if (astray := astray | is_shut).any():
+                targets = np.where(is_shut, part, numbers[its])[astray]
+                _add(codes, quantizer, faces[astray], targets, np.zeros(len(targets), bool))
     fast_scan = faiss.IndexIVFPQFastScan(codes)
     fast_scan.quantizer.reset()  # the centroids are stored once, in the training
     sizes = np.array([codes.get_list_size(number) for number in range(codes.nlist)])
@@ -69,7 +71,6 @@ def _astray(
     others = faces @ some.T
     rival_score = (others.mean(axis=1) + deviations * others.std(axis=1)) / np.linalg.norm(some[0])
     astray: Mask = np.vecdot(faces, own_code) < rival_score * np.linalg.norm(own_code, axis=1)
-    doubtful = np.count_nonzero(others > own_score[:, None], axis=1) >= min(_DOUBTFUL, len(some) // 128)
-    # A face's own list may count against it, by rounding.
+    doubtful = np.count_nonzero(others > own_score[:, None], axis=1) >= _DOUBTFUL
     astray[doubtful] |= quantizer.ranks(faces[doubtful], own_score[doubtful]) >= reach(len(quantizer.centroids))
     return astray

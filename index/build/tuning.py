@@ -22,7 +22,7 @@ from schemas.readability import NO_PENALTIES
 _LIST_PROBES = 20_000  # whose own list is ranked, which needs no search
 _PROBES, _STRANGERS, _K = 1000, 50, 10  # that are searched for exactly
 _EARLY_PROBES = 6000
-_LIST_MISSES = 0.003  # the share of probes whose own list may go unscanned
+_LIST_MISSES = 0.002  # the share of probes whose own list may go unscanned
 # Of the best hit, and of all matches, which include the chance matches that no template leads to:
 _LEAST_RECALL = np.array([0.993, 0.99])  # below this, more lists are scanned
 _CODE_MISSES = np.array([0.001, 0.004])  # that too few candidates may cost

@@ -132,7 +132,7 @@ def _faces_of(
     parts = [Ranking(scores, shard.without(np.where(is_face, candidates, -1), dead, allowed))]
     if not is_face.all():
         firsts, counts = shard.spans(candidates)
-        counts = np.where(is_open, counts, np.minimum(counts, max(room, _LARGE)))
+        counts = np.where(is_open, counts, np.minimum(counts, room))
         earlier = np.cumsum(counts, axis=1) - counts
         counts[is_face | ~(is_open | (earlier < room))] = 0
         is_large = counts > _LARGE

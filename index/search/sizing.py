@@ -17,6 +17,7 @@ _ID_BYTES = 8
 _BLOCK = 32  # fast-scan pads each list of each shard to a multiple of this many codes
 _LEAST_LIST = 384  # codes in one list of one shard; starting on a list costs as much as scanning 300
 _LEAST_LISTS = 16
+_LEAST_REACH = 24
 _ROW_BYTES = 220  # id, path, identity and box, and the terms
 _USABLE_MEMORY = 0.6  # the rest is for the tail, the networks and the page cache
 
@@ -44,7 +45,7 @@ def lists_for(templates: int, shards: int) -> int:
 
 def reach(lists: int) -> int:
     """How many lists every search scans at least. A build makes sure that each face finds itself within so many."""
-    return max(_LEAST_LISTS // 2, math.ceil(lists / 16))
+    return max(min(_LEAST_REACH, lists // 2), math.ceil(lists / 16))
 
 
 def index_bytes(templates: int, lists: int, shards: int) -> int:
