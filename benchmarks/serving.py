@@ -1,9 +1,9 @@
 """The query worker, with its load generator on the same cores.
 
-    python -m benchmarks.serving GALLERY [--photos LFW --model PACK] [--soak SECONDS]
+    python -m benchmarks.serving GALLERY [--photos LFW --model PACK]
 
 GALLERY is one that `benchmarks.index` has built; a linked copy of it is served. With a pack of the same dimension,
-photos are timed too, and `--soak` keeps up a load while an ingest, a reindex and an erasure land.
+photos are timed too.
 """
 
 import argparse
@@ -14,16 +14,12 @@ import json
 import os
 import shutil
 import tempfile
-import threading
 import time
-from collections import Counter
 from contextlib import chdir
 from pathlib import Path
 
 import numpy as np
-import psutil
 
-from benchmarks.commands import facedex, own_memory
 from benchmarks.index import timed
 from benchmarks.synthetic import Faces
 from index.objects.opening import open_gallery, open_objects
@@ -85,6 +81,7 @@ def latencies(port, gallery, queries, bodies, photos):
         there += [timed(ask.ok, VECTORS, body)[1] for body in bodies[at : at + 200]]
     print(f"one vector: {np.median(there) * 1e3:.2f} ms, in-process {np.median(here) * 1e3:.2f} ms")
     np.save(bulk := io.BytesIO(), queries)
+    time.sleep(2)  # for that long after a quick request, a long one goes in small parts
     rounds = [
         [timed(searcher.search, queries, 10, 0.01)[1], timed(Client(port).ok, VECTORS, bulk.getvalue())[1]]
         for _ in range(2)
@@ -99,51 +96,11 @@ def latencies(port, gallery, queries, bodies, photos):
         print(f"a portrait: {np.median(times) * 1e3:.1f} ms", flush=True)
 
 
-def soak(port, process, gallery, bodies, photos, seconds):
-    def load(requests):
-        ask = Client(port)
-        while time.monotonic() < end:
-            for route, body in requests:
-                time.sleep(0.05)
-                gone = erased[:]
-                status, reply = ask(route, body)
-                tally[status] += 1
-                tally["erased faces shown"] += any(face.encode() in reply for face in gone)
-                tally["shown before"] += victim.encode() in reply
-
-    tally, erased, end = Counter(), [], time.monotonic() + seconds
-    source = Path("source")
-    for path in photos[:1500]:
-        (source / path.parent.name).mkdir(parents=True, exist_ok=True)
-        shutil.copy(path, source / path.parent.name)
-    victim = Counter(path.parent.name for path in photos[:1500]).most_common(1)[0][0]
-    probe = next((source / victim).iterdir()).read_bytes()
-    loads = [[(VECTORS, body) for body in bodies[:20]]] * 2 + [[("/v1/search", probe)]]
-    threads = [threading.Thread(target=load, args=(each,)) for each in loads]
-    for thread in threads:
-        thread.start()
-    steps = {
-        1: lambda: facedex("ingest", source, "--gallery", gallery, "--labels", "folders"),
-        4: lambda: facedex("reindex", "--gallery", gallery),
-        5: lambda: erased.extend(json.loads(Client(port).ok(f"/v1/identities/{victim}", None, "DELETE"))["face_ids"]),
-    }
-    memory = []
-    for tenth in range(1, 11):
-        time.sleep(max(0, end - seconds * (1 - tenth / 10) - time.monotonic()))
-        memory.append(round(own_memory(psutil.Process(process.pid)) / 1e6))
-        steps.get(tenth, lambda: None)()
-        assert tenth not in steps or time.monotonic() < end, "the load ended first; give a longer --soak"
-    for thread in threads:
-        thread.join()
-    print(f"soak: {dict(tally)}, {len(erased)} erased; MB at each tenth: {memory}")
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("gallery", type=lambda text: Path(text).resolve())
     parser.add_argument("--photos", type=lambda text: sorted(Path(text).resolve().rglob("*.jpg")))
     parser.add_argument("--model", type=find_pack)
-    parser.add_argument("--soak", type=int)
     given = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=given.gallery.parent) as folder, chdir(folder):
         gallery = str(shutil.copytree(given.gallery, Path(folder, "gallery"), copy_function=os.link))
@@ -154,10 +111,8 @@ def main():
         faces = Faces(recipe.dimension)
         queries = np.random.default_rng(0).permutation(np.vstack([faces.mated_probes(5000)[1], faces.strangers(5000)]))
         bodies = [json.dumps({"vectors": [query.tolist()]}).encode() for query in queries[:1000]]
-        with servers.query_worker("--gallery", gallery) as (client, process):
+        with servers.query_worker("--gallery", gallery) as (client, _):
             latencies(client.base_url.port, gallery, queries, bodies, given.photos)
-            if given.soak:
-                soak(client.base_url.port, process, gallery, bodies, given.photos, given.soak)
 
 
 if __name__ == "__main__":

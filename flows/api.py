@@ -128,7 +128,7 @@ class Gallery:
 
         settings = self._settings(fpir=fpir, model=model, device=device)
         found = browsing.faces_like(self._session, settings, _probes(like)) if like else []
-        return browsing.photos(settings, _several(person), found, after, before, _text(prefix) or "")
+        return browsing.photos(browsing.newest(settings), _several(person), found, after, before, _text(prefix) or "")
 
     def search(
         self,

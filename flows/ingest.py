@@ -14,7 +14,7 @@ from prefect import flow
 from flows.runtime.command import run_as_command
 from flows.runtime.housekeeping import Upkeep
 from flows.runtime.progress import progress
-from flows.runtime.steps import in_flight, report, step
+from flows.runtime.steps import in_flight, report, step, warn
 from index.gallery.deletion import remove_missing
 from index.log.commits import Log
 from index.objects.interface import Objects
@@ -91,6 +91,8 @@ def synchronise(
     summary = summary_of(tally, pending, removal)
     summary.faces_grouped = step(upkeep.at_end, "upkeep")()
     summary.seconds = round(time.monotonic() - started, 2)
+    if summary.photos_failed:
+        warn(f"{summary.photos_failed:,} photo(s) could not be read. `facedex status` gives the reasons.")
     if removal.withheld:
         logger.warning("%s Those were kept. If they are really gone, ingest with --allow-deletions.", removal.withheld)
     return summary

@@ -23,6 +23,7 @@ from schemas.log import Change, Recipe, Release, Snapshot, TableFile
 from schemas.options import Device
 from schemas.settings import Settings
 from schemas.summaries import MigrateSummary
+from schemas.tables import UPLOADED
 from workers.cluster.mapping import cluster_map
 from workers.models.gallery_pack import model_of, pack_regions
 from workers.models.reembedding import Reembedding
@@ -117,6 +118,7 @@ def _absent(view: View) -> Iterator[str]:
     with ThreadPoolExecutor(16) as threads:
         for rows in view.scan("faces", ["photo", "rejected"]):
             photos = rows["photo"].filter(rows["rejected"].is_null()).unique().to_pylist()
+            photos = [photo for photo in photos if not photo.startswith(UPLOADED)]
             yield from (
                 photo for photo, there in zip(photos, threads.map(photo_exists, photos), strict=True) if not there
             )

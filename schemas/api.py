@@ -14,8 +14,13 @@ MAX_BODY = 128 << 20
 MAX_ROWS = 10_000
 MAX_HITS = 1_000_000  # rows times k
 MAX_LISTED = 1000
-MAX_PREFIXES = 32  # each costs a pass over all paths
+MAX_PREFIXES = 32
+MAX_CHANGE = 128 << 10  # bytes of a PATCH
+MAX_EVENT = 8 << 20
 NPY = "application/x-npy"
+
+Cursor = Annotated[str | None, Field(description="Send this as `cursor` for the next page. Null on the last.")]
+Name = Annotated[str, Field(max_length=512)]
 
 
 class VectorQuery(BaseModel):
@@ -55,10 +60,24 @@ class Face(BaseModel):
 class FaceList(BaseModel):
     total: int
     faces: list[Face]
+    next: Cursor
 
 
 class Identity(FaceList):
     identity: str
+    metadata: dict[str, Any] | None
+
+
+class ListedIdentity(BaseModel):
+    identity: str
+    faces: int
+    metadata: dict[str, Any] | None
+
+
+class Identities(BaseModel):
+    total: int
+    identities: list[ListedIdentity]
+    next: Cursor
 
 
 class FailedPhoto(BaseModel):
@@ -69,10 +88,37 @@ class FailedPhoto(BaseModel):
 class FailedPhotos(BaseModel):
     total: int
     photos: list[FailedPhoto]
+    next: Cursor
+
+
+class IdentityChange(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    name: Name | None = Field(None, description="A name that exists merges the two.")
+    metadata: dict[str, Any] | None = Field(None, description="Replaces all of it. Null removes it.")
+
+
+class PersonChange(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    name: Name | None = Field(description="A name that exists merges the two. Null takes the name away.")
+
+
+class FaceChange(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    identity: Name | None = Field(None, description="Null takes the label away.")
+    not_person: Name | None = Field(None, description="The id or name of a person whom this face does not show.")
+
+
+class IgnoredPhoto(BaseModel):
+    photo: str
+    reason: str
 
 
 class Accepted(BaseModel):
     photos: int
+    ignored: list[IgnoredPhoto]
 
 
 class Health(BaseModel):

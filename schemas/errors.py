@@ -1,6 +1,6 @@
 """Expected failures. Each message gives the cause and, where there is one, the remedy."""
 
-from schemas.options import Failure
+from schemas.options import Failure, Refusal
 
 
 class FacedexError(Exception):
@@ -21,6 +21,25 @@ class NotFoundError(InputError):
 
 class TooLargeError(InputError):
     """A request is past a stated limit."""
+
+
+class InvalidError(InputError):
+    """A request does not have the shape that its route takes."""
+
+
+class RefusedError(InputError):
+    """A photo was not enrolled."""
+
+    def __init__(self, reason: Refusal, message: str) -> None:
+        super().__init__(reason, message)
+        self.reason, self.message = reason, message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class BusyError(FacedexError):
+    """A query worker has as much as it can take."""
 
 
 class UnconfirmedError(FacedexError):

@@ -12,7 +12,7 @@ FORMAT = 2
 
 TableName = Literal[
     "photos", "faces", "deleted_photos", "deleted_faces", "markers", "aliases", "links", "dead",
-    "members", "rosters", "merges", "leads",
+    "members", "rosters", "merges", "leads", "uploads", "metadata",
 ]  # fmt: skip
 
 

@@ -53,6 +53,17 @@ class Failure(StrEnum):
 PASSING_FAILURES = frozenset({Failure.UNREADABLE, Failure.ARCHIVED, Failure.CRASHED})
 
 
+class Refusal(StrEnum):
+    """Why a photo was not enrolled."""
+
+    BAD_PHOTO = "bad_photo"
+    NO_FACE = "no_face"
+    POOR_FACE = "poor_face"
+    NO_MAIN_FACE = "no_main_face"
+    ERASED = "erased"
+    OTHER_IDENTITY = "other_identity"
+
+
 class Tune(StrEnum):
     HEAD = "head"
     ALL = "all"

@@ -28,6 +28,7 @@ class Hit(BaseModel):
     match: bool
     copies: list[Copy] | None = None  # the first MAX_COPIES
     copy_count: int = 0
+    metadata: dict[str, Any] | None = None  # of its identity or its person, when there is one hit for each person
 
 
 class Threshold(BaseModel):
@@ -67,6 +68,19 @@ class Comparison(Threshold):
     score: float
     match: bool
     unreadable: bool = False  # one of the faces is too poor to match anything but a copy of itself
+
+
+class Verification(Comparison):
+    identity: str
+    face_id: str  # of the identity's face that came closest to matching
+    metadata: dict[str, Any] | None
+
+
+class Enrolment(BaseModel):
+    face_id: str
+    photo: str
+    person_id: str | None
+    identity: str
 
 
 class Appearance(BaseModel):

@@ -74,6 +74,8 @@ class Settings(BaseSettings):
     search_keys: SecretStr = SecretStr("")
     admin_keys: SecretStr = SecretStr("")
     max_requests: int = Field(256, ge=1)
+    request_memory: ByteSize = Field(ByteSize(2 << 30), ge=64 << 20)
+    source: str | None = None  # lets a query worker say which events the intake will ignore
     stale_after: Duration = timedelta(seconds=15)
     server: str | None = None
     key: SecretStr = SecretStr("")

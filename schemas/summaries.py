@@ -72,23 +72,27 @@ class Person(BaseModel):
     name: str | None
     faces: int
     photos: int
+    face_id: str  # one of their faces
 
 
 class People(BaseModel):
     total: int  # before any limit
     people: list[Person]
     all_grouped: bool  # false while some faces wait to be grouped
+    next: str | None = None  # the cursor that leads on, if a limit cut the list short
 
 
 class ListedPhoto(BaseModel):
     photo: str
     taken: datetime | None  # the camera's local time
+    face_ids: list[str] = []  # of the people who were asked for
 
 
 class Photos(BaseModel):
     photos: list[ListedPhoto]
     undated: int = 0  # left out by `after` or `before`, since they have no date
     all_grouped: bool
+    next: str | None = None
 
 
 class LabelSummary(BaseModel):

@@ -114,6 +114,13 @@ class Lead(IntEnum):
 
 LEADS = pa.schema([*ADDRESS, ("kind", pa.int8()), ("a", pa.string()), ("b", pa.string()), ("score", pa.float32())])
 
+# The bytes of the photos that were enrolled over HTTP. Such a photo's name is UPLOADED and the hash of its bytes.
+UPLOADS = pa.schema([*ADDRESS, ("data", pa.large_binary())])
+UPLOADED = "upload://"
+
+# What callers have attached to an identity, as JSON, keyed by its name. It goes when the identity's last face does.
+METADATA = pa.schema([*ADDRESS, ("identity", pa.string()), ("json", pa.string())])
+
 SCHEMAS: dict[TableName, pa.Schema] = {
     "photos": PHOTOS,
     "faces": FACES,
@@ -127,6 +134,8 @@ SCHEMAS: dict[TableName, pa.Schema] = {
     "rosters": MEMBERS,
     "merges": MERGES,
     "leads": LEADS,
+    "uploads": UPLOADS,
+    "metadata": METADATA,
 }
 
 # What a shard keeps of each face beside its vector: enough to answer with no other read.

@@ -12,7 +12,7 @@ spec:
       containers:
         - name: intake
           image: facedex:cpu
-          command: [joined, facedex, intake, $(SOURCE)]
+          command: [joined, facedex, intake, $(FACEDEX_SOURCE)]
           envFrom: [{configMapRef: {name: facedex}}, {secretRef: {name: facedex-cluster}}]
           env:
             - {name: RAY_ADDRESS, value: "facedex-head-svc:6379"}
@@ -34,7 +34,7 @@ spec:
       containers:
         - name: deployments
           image: facedex:cpu
-          command: [joined, facedex, deployments, $(SOURCE)]
+          command: [joined, facedex, deployments, $(FACEDEX_SOURCE)]
           envFrom: [{configMapRef: {name: facedex}}, {secretRef: {name: facedex-cluster}}]
           env:
             - {name: RAY_ADDRESS, value: "facedex-head-svc:6379"}

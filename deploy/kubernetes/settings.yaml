@@ -2,7 +2,7 @@ apiVersion: v1
 kind: ConfigMap
 metadata: {name: facedex}
 data:
-  SOURCE: s3://example-photos
+  FACEDEX_SOURCE: s3://example-photos
   FACEDEX_GALLERY: s3://example-gallery/main
   FACEDEX_SQS_URL: https://sqs.us-east-1.amazonaws.com/111122223333/facedex
   FACEDEX_WARM_ACTORS: "true"

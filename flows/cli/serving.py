@@ -57,7 +57,12 @@ def up(
         photos, settings = _prepared(
             source, gallery, model, quality, host=host, port=port, labels=labels, device=device
         )
-        run_all(photos.objects.uri, settings, _for_children(settings), lambda addresses: show(addresses, json))
+        run_all(
+            photos.objects.uri,
+            settings,
+            _for_children(settings.model_copy(update={"source": photos.objects.uri})),
+            lambda addresses: show(addresses, json),
+        )
 
 
 def intake(
@@ -118,7 +123,7 @@ def _prepared(
 def _for_children(settings: Settings) -> dict[str, str]:
     """This process's environment, with the flags that it was given as variables."""
     environment = dict(os.environ)
-    for name in ("gallery", "cache", "labels", "warm_actors", "model", "quality", "device", "host", "port"):
+    for name in ("source", "gallery", "cache", "labels", "warm_actors", "model", "quality", "device", "host", "port"):
         environment.pop(f"FACEDEX_{name.upper()}", None)
         if (value := getattr(settings, name)) is not None:
             environment[f"FACEDEX_{name.upper()}"] = str(value)

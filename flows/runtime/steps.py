@@ -8,7 +8,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextvars import copy_context
 from functools import partial
 
-from prefect import Flow, Task, task
+from prefect import Flow, Task, get_run_logger, task
 from prefect.cache_policies import NO_CACHE
 from prefect.context import FlowRunContext
 from prefect.settings import get_current_settings
@@ -58,6 +58,12 @@ def report(key: str, summary: BaseModel) -> None:
             {"figure": name, "value": str(len(value) if isinstance(value, list) else value)} for name, value in summary
         ]
         create_table_artifact(rows, key=key)
+
+
+def warn(message: str) -> None:
+    """Put a warning in the flow run's log. It must name no photo or person: erasure cannot reach Prefect."""
+    if FlowRunContext.get():
+        get_run_logger().warning(message)
 
 
 def in_flight[Item, R](function: Callable[[Item], R], take: Callable[[], Item], most: int) -> Iterator[R]:

@@ -117,6 +117,7 @@ def _plan(view: View, target: Target, before: Erased) -> tuple[Edit, Erased]:
             erased.still_listed.add(record.photo)
     for name in target.identities:
         redirect(draft, name, None)
+        draft.metadata([name])[name].clear()
         erased.unnamed += draft.rename_vouched(name, None)
     draft.erases = True
     return draft.edit(), erased

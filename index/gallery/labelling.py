@@ -5,6 +5,7 @@ from collections import defaultdict
 
 import numpy as np
 
+from index.gallery.metadata import carry_metadata
 from index.matching.matcher import Matcher
 from index.people.finding import faces_of_person, find_person, no_identity, person_or_none
 from index.people.settling import settle_labels
@@ -147,6 +148,7 @@ def rename_identity(job: Job, old: str, new: str, confirmed: bool = False) -> La
                 if face["label"] == old:
                     face["label"] = new
         redirect(draft, old, new)
+        carry_metadata(draft, old, new)
         rule = (
             f"From now on, a folder or CSV row that says {old!r} means {new!r}. "
             f"To end that: facedex label --forget {shlex.quote(old)}"

@@ -9,7 +9,7 @@ from tokenize import TokenError
 import numpy as np
 
 from schemas.arrays import Floats
-from schemas.errors import InputError
+from schemas.errors import InputError, TooLargeError
 
 MAX_DIMENSION = 4096
 
@@ -39,13 +39,15 @@ def read_npy(path: Path, dimension: int | None) -> Floats:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def parse_npy(data: bytes, dimension: int) -> Floats:
+def parse_npy(data: bytes, dimension: int, most_rows: int) -> Floats:
     """The unit vectors in a request's .npy body. `numpy.load` would allocate whatever the header claims."""
     with _npy("The body"):
         file = io.BytesIO(data)
         np.lib.format.read_magic(file)
         shape, by_column, kind = np.lib.format.read_array_header_1_0(file)
         values = np.frombuffer(data, kind, offset=file.tell()).reshape(shape, order="F" if by_column else "C")
+        if values.ndim == 2 and len(values) > most_rows:
+            raise TooLargeError(f"A request takes up to {most_rows:,} vectors.")
         return rows_of_vectors(values, dimension, "The body")
 
 

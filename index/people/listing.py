@@ -1,6 +1,7 @@
 """Listing people, and photos by the faces in them, their date and their path."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 
@@ -9,8 +10,10 @@ import pyarrow.compute as pc
 
 from index.people.roll import stored_people
 from index.search.filters import under_any
-from index.tables.keys import among, distinct, key_ranges, person_text, photo_keys
+from index.tables.keys import among, distinct, key_ranges, person_text, photo_key, photo_keys
+from index.tables.paging import Page, containing
 from index.tables.parquet import ints, kept, nulls
+from index.tables.records import Row
 from index.tables.view import View
 from index.text import nearest_spellings
 from schemas.arrays import Ints
@@ -20,6 +23,7 @@ from schemas.summaries import ListedPhoto, People, Person, Photos
 _ROSTER = ["face_id", "name", "pending", "deleted"]
 _ROWS_AT_ONCE = 4_000_000
 _MOST_SPELLINGS = 200_000  # folders that a misspelt one is compared with
+_NEVER = 1 << 62  # where an undated photo sorts
 _MOST_PHOTOGRAPHED = [("photos", "descending"), ("faces", "descending"), ("key", "ascending")]
 
 
@@ -31,20 +35,18 @@ def all_grouped(view: View) -> bool:
 
 def described(view: View, people: Ints) -> list[Person]:
     """Those of these people who have a live face, most photographed first."""
-    return _records(_counted(view.lookup("rosters", people, _ROSTER)).sort_by(_MOST_PHOTOGRAPHED))
+    return _records(_counted(view.lookup("rosters", people, _ROSTER)).sort_by(_MOST_PHOTOGRAPHED).to_pylist())
 
 
-def list_people(view: View, limit: int | None = None, unnamed: bool = False) -> People:
+def list_people(
+    view: View, limit: int | None = None, unnamed: bool = False, cursor: str | None = None, part_of_name: str = ""
+) -> People:
     """Most photographed first. With a limit, memory does not grow with the gallery."""
-    files = view.snapshot.table("rosters")
-    total, best = 0, list[pa.Table]()
+    files, page = view.snapshot.table("rosters"), Page(_MOST_PHOTOGRAPHED, limit, cursor)
     for keys in key_ranges(1 + sum(file.rows for file in files) // _ROWS_AT_ONCE) if files else ():
-        people = _counted(view.between(files, keys, _ROSTER))
-        if unnamed:
-            people = kept(people, nulls(people, "name"))
-        total += len(people)
-        best = [pa.concat_tables([*best, people]).sort_by(_MOST_PHOTOGRAPHED)[:limit]]
-    return People(total=total, people=_records(best[0]) if best else [], all_grouped=all_grouped(view))
+        people = containing(_counted(view.between(files, keys, _ROSTER)), "name", part_of_name)
+        page.add(kept(people, nulls(people, "name")) if unnamed else people)
+    return People(total=page.total, people=_records(page.rows), all_grouped=all_grouped(view), next=page.next)
 
 
 def list_photos(
@@ -53,9 +55,12 @@ def list_photos(
     after: datetime | None,
     before: datetime | None,
     prefixes: Sequence[str],
+    faceless: bool = False,
+    limit: int | None = None,
+    cursor: str | None = None,
 ) -> Photos:
     """The photos that have a face from each list of `showing`, oldest first and the undated last."""
-    columns = ["photo", "taken", "failure"]
+    columns = ["photo", "taken", "failure", "faces"]
     if showing:
         keys = distinct(photo_keys(showing[0]))
         for faces in showing[1:]:
@@ -63,9 +68,11 @@ def list_photos(
         parts: Iterable[pa.Table] = [view.lookup("photos", keys, columns)]
     else:
         parts = view.scan("photos", columns)
-    found, undated = [], 0
+    page, undated = Page([("when", "ascending"), ("photo", "ascending")], limit, cursor), 0
     for rows in parts:
         rows = kept(rows, nulls(rows, "failure"))
+        if faceless:
+            rows = kept(rows, ints(rows, "faces") == 0)
         if prefixes:
             rows = kept(rows, under_any(rows["photo"], prefixes))
         if after or before:
@@ -73,13 +80,14 @@ def list_photos(
             rows = rows.filter(
                 (pc.field("taken") >= (after or datetime.min)) & (pc.field("taken") < (before or datetime.max))
             )
-        found.append(rows)
-    listed = (
-        pa.concat_tables(found).sort_by([("taken", "ascending"), ("photo", "ascending")]).to_pylist() if found else []
-    )
-    if prefixes and not listed:
+        page.add(rows.append_column("when", rows["taken"].cast(pa.int64()).fill_null(_NEVER)))
+    if prefixes and not page.total:
         require_prefix(view, prefixes)
-    return Photos(photos=[ListedPhoto(**row) for row in listed], undated=undated, all_grouped=all_grouped(view))
+    by_photo = defaultdict(list)
+    for face in sorted({face for faces in showing for face in faces}):
+        by_photo[photo_key(face)].append(face)
+    photos = [ListedPhoto(**row, face_ids=by_photo[row["key"]]) for row in page.rows]
+    return Photos(photos=photos, undated=undated, all_grouped=all_grouped(view), next=page.next)
 
 
 def require_prefix(view: View, spellings: Sequence[str]) -> None:
@@ -99,19 +107,23 @@ def require_prefix(view: View, spellings: Sequence[str]) -> None:
 
 
 def _counted(rosters: pa.Table) -> pa.Table:
-    """The `key`, `name`, `faces` and `photos` of each person among these rows."""
+    """The `key`, `name`, `faces`, `photos` and a `face_id` of each person among these rows."""
     rows = kept(rosters, ~rosters["deleted"].to_numpy())
     columns = {
         "key": rows["key"],
         "name": pc.if_else(rows["pending"], None, rows["name"]),
         "photo": pc.utf8_slice_codeunits(rows["face_id"], 0, 16),
+        "face_id": rows["face_id"],
     }
     counted = (
-        pa.table(columns).group_by("key").aggregate([("name", "max"), ("photo", "count"), ("photo", "count_distinct")])
+        pa.table(columns)
+        .group_by("key")
+        .aggregate([("name", "max"), ("photo", "count"), ("photo", "count_distinct"), ("face_id", "min")])
     )
-    return counted.rename_columns({"name_max": "name", "photo_count": "faces", "photo_count_distinct": "photos"})
+    return counted.rename_columns(
+        {"name_max": "name", "photo_count": "faces", "photo_count_distinct": "photos", "face_id_min": "face_id"}
+    )
 
 
-def _records(people: pa.Table) -> list[Person]:
-    ids = map(person_text, ints(people, "key").tolist())
-    return [Person(person_id=person, **row) for person, row in zip(ids, people.to_pylist(), strict=True)]
+def _records(people: list[Row]) -> list[Person]:
+    return [Person(person_id=person_text(row["key"]), **row) for row in people]

@@ -72,11 +72,13 @@ class Searcher:
         self.died = NO_SERIALS  # since the shards were opened
         self.directory = Directory(view)
         self.on_actors = shards is not None
+        self._has_people = bool(view.snapshot.table("members"))
 
     def after(self, view: View, died: Ints) -> Self:
         """A searcher of a later snapshot, over the same shards. `died` has the serials that died in between."""
         later = copy.copy(self)
         later.died, later.directory = distinct(self.died, died), self.directory.after(view, died)
+        later._has_people = bool(view.snapshot.table("members"))
         if view.snapshot.fingerprint == self.snapshot.fingerprint:
             later.view, later.snapshot, later.matcher = view, view.snapshot, self.matcher.after(view)
             news = View(view.objects, view.snapshot, died)  # rows this new cannot be among the earlier dead
@@ -132,7 +134,7 @@ class Searcher:
         rows = only.shown(faces.drop_columns("serial"))
         for row, score, match in zip(rows, scores, matches, strict=True):
             row["score"], row["match"] = score, match
-        if self.snapshot.grouped.edits:
+        if self._has_people:
             for row, person, name in zip(rows, *self.directory.of(faces["face_id"].to_pylist()), strict=True):
                 row["person_id"], row["person_name"] = person, name
         return _HITS.validate_python(rows)

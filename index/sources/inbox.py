@@ -40,6 +40,13 @@ def is_empty(objects: Objects) -> bool:
     return not _keys(objects, _WAITING)
 
 
+def backlog(objects: Objects) -> tuple[int, float]:
+    """How many hints are waiting, and for how many seconds the oldest has."""
+    keys = _keys(objects, _WAITING)
+    posted = int(keys[0].removeprefix(_WAITING).partition("-")[0]) if keys else time.time_ns()
+    return len(keys), round((time.time_ns() - posted) / 1e9, 1)
+
+
 def set_aside(objects: Objects, message: bytes) -> str:
     """Store a message that cannot be parsed, and return its location."""
     key = _new_key(_SET_ASIDE)

@@ -5,9 +5,12 @@ from pathlib import Path
 
 from index.objects.interface import Objects
 from index.objects.opening import open_objects
+from index.tables.keys import keys_of
+from index.tables.view import View
 from schemas.errors import PhotoError, StorageError
 from schemas.limits import check_size
 from schemas.options import Failure
+from schemas.tables import UPLOADED
 
 
 def read_photo(photo: str) -> bytes | PhotoError:
@@ -23,6 +26,14 @@ def read_photo(photo: str) -> bytes | PhotoError:
         return error
     except (OSError, StorageError) as error:
         return PhotoError(Failure.UNREADABLE, getattr(error, "strerror", None) or str(error))
+
+
+def stored_photo(view: View, photo: str) -> bytes | PhotoError:
+    """Like `read_photo`, for a photo of the gallery, which holds the bytes of an upload itself."""
+    if not photo.startswith(UPLOADED):
+        return read_photo(photo)
+    found: list[bytes] = view.lookup("uploads", keys_of([photo]))["data"].to_pylist()
+    return found[0] if found else PhotoError(Failure.UNREADABLE, "the gallery has no such upload")
 
 
 def photo_exists(photo: str) -> bool:

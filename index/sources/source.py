@@ -22,7 +22,7 @@ _SKIPPED_EXTENSIONS = {
     "video": "3gp avi flv lrv m2ts m4v mkv mov mp4 mpeg mpg mts webm wmv",
     "camera_raw": "arw cr2 cr3 crw dng nef nrw orf pef raf raw rw2 srw",
     "sidecar": "aae db dop ini json pp3 thm txt xml xmp",
-    "gallery": "codes readability rows training vectors",
+    "gallery": "codes readability rows terms training vectors",
     "other_file": "7z crdownload docx gz ico log m4a md npy onnx parquet part pptx psd rar svg tmp toml xlsx yaml yml",
 }
 # The reason for skipping each extension: the known types that are not images, then the extensions above.
@@ -120,10 +120,14 @@ class Source:
 
     def may_hold(self, photo: str) -> bool:
         """Whether a listing would take this path or URI for a photo, if it existed."""
-        if not photo.startswith(self.prefix) or photo.endswith("/"):
-            return False
-        is_utf8 = photo.encode(errors="replace").decode() == photo
-        return is_utf8 and not self._reason_to_skip(photo.removeprefix(self.prefix))
+        return not self.reason_to_ignore(photo)
+
+    def reason_to_ignore(self, photo: str) -> str | None:
+        if not photo.startswith(self.prefix):
+            return "outside_source"
+        if photo.endswith("/") or photo.encode(errors="replace").decode() != photo:
+            return "other_file"
+        return self._reason_to_skip(photo.removeprefix(self.prefix))
 
     def look_up(self, photos: Sequence[str]) -> Iterator[Entry]:
         """The entries of the given photos, without a listing. Photos that do not exist are left out."""
@@ -159,6 +163,16 @@ class Source:
         if not self.is_remote and "" in key.split("/"):  # as a path, it would lead out of the source
             return "other_file"
         return _SKIPPED.get(os.path.splitext(key)[1].lower())
+
+
+def reason_to_ignore(photo: str) -> str | None:
+    """Why no source would take this path or URI for a photo, or None if one might."""
+    name = photo.rpartition("/")[2]
+    if not photo.startswith(("/", "s3://")):
+        return "outside_source"
+    if not name:
+        return "other_file"
+    return "hidden" if _is_hidden(name) else _SKIPPED.get(os.path.splitext(name)[1].lower())
 
 
 def has_moved(old: str, new: str) -> bool:

@@ -17,7 +17,7 @@ from schemas.tables import SCHEMAS
 
 FAN_IN = 16  # files of one size class that are merged together
 _SMALLEST_CLASS = 256 << 10  # bytes
-_FULL_FILE = 32 << 20  # bytes; a file of vectors that is this large is left alone
+_FULL_FILE = 32 << 20  # bytes; a file of vectors or photos that is this large is left alone
 _MERGE_BYTES = 64 << 20  # of the input files, held in memory at a time
 
 
@@ -32,6 +32,10 @@ def compact(job: Job, fan_in: int = FAN_IN) -> int:
             break
         merged += len(files)
     return merged
+
+
+def is_crowded(snapshot: Snapshot) -> bool:
+    return bool(_crowded(snapshot, FAN_IN))
 
 
 def merge(job: Job, files: Sequence[TableFile]) -> bool:
@@ -65,7 +69,7 @@ def _crowded(snapshot: Snapshot, fan_in: int) -> list[TableFile]:
     """
     classes = defaultdict(list)
     for file in snapshot.files:
-        if file.size >= _FULL_FILE and file.table.endswith("faces"):
+        if file.size >= _FULL_FILE and file.table in ("faces", "deleted_faces", "uploads"):
             continue
         # The tail's files are merged apart from the indexed files, so that the tail can be read alone.
         in_tail = file.table == "faces" and file.serials.stop > snapshot.release.covers

@@ -13,7 +13,7 @@ from index.tables.records import PhotoRecord, Row, rows_of
 from index.tables.segments import PAIRS, Edit
 from index.tables.view import View
 from schemas.log import TableName
-from schemas.tables import SCHEMAS
+from schemas.tables import SCHEMAS, UPLOADED
 
 
 class Draft:
@@ -28,8 +28,8 @@ class Draft:
         self.erases = False
         self._stored: dict[int, tuple[TableName, Row]] = {}  # by serial, as they were read
         self._records: dict[int, list[PhotoRecord]] = {}  # by key
-        self._notes: dict[TableName, dict[int, list[Row]]] = {"markers": {}, "aliases": {}}
-        self._marker_keys: set[int] = set()  # under which markers were looked for
+        self._notes: dict[TableName, dict[int, list[Row]]] = {"markers": {}, "aliases": {}, "metadata": {}}
+        self._watched: set[int] = set()  # keys under which another job's change is a conflict
 
     def records(self, keys: Iterable[int]) -> list[PhotoRecord]:
         """The live and deleted records with these keys. Asking for many keys at once takes the same reads as one."""
@@ -95,7 +95,7 @@ class Draft:
         self._records[record.row["key"]].remove(record)
 
     def notes(self, table: TableName, keys: Iterable[int]) -> dict[int, list[Row]]:
-        """The markers or aliases under each key, as lists to change in place."""
+        """The markers, aliases or metadata under each key, as lists to change in place."""
         keys = list(keys)
         loaded = self._notes[table]
         unread = [key for key in keys if key not in loaded]
@@ -109,12 +109,20 @@ class Draft:
         """The markers of each content hash or photo. If another job adds such a marker, this edit will conflict."""
         texts = list(texts)
         keys = keys_of(texts).tolist()
-        self._marker_keys.update(keys)
+        self._watched.update(keys)
         found = self.notes("markers", keys)
         return {text: found[key] for text, key in zip(texts, keys, strict=True)}
 
+    def metadata(self, names: Iterable[str]) -> dict[str, list[Row]]:
+        """Each identity's row of metadata, if it has one. If another job changes that, this edit will conflict."""
+        keys = {name: key_of(name) for name in names}
+        self._watched.update(keys.values())
+        found = self.notes("metadata", keys.values())
+        return {name: found[key] for name, key in keys.items()}
+
     def edit(self) -> Edit:
         """The rows to add and to remove so that the tables match this draft. Groups of copies are settled first."""
+        self._drop_unused_metadata()
         live_faces_read = [row for table, row in self._stored.values() if table == "faces"]
         self.with_copies(live_faces_read)  # loads the rest of their groups, which `settle` needs
         copies.settle(face for record in self._all() if not record.deleted for face in record.faces)
@@ -146,7 +154,10 @@ class Draft:
         for serial, (table, row) in self._stored.items():
             if serial not in unchanged:
                 removed[table].append(row)
-        return Edit(_tables(added), _tables(removed), np.fromiter(self._marker_keys, np.int64), self.erases)
+        uploads = [row["key"] for row in removed["photos"] if row["photo"].startswith(UPLOADED)]
+        if gone := [key for key in uploads if not self._records[key]]:
+            removed["uploads"] = self.view.lookup("uploads", np.array(gone), []).to_pylist()
+        return Edit(_tables(added), _tables(removed), np.fromiter(self._watched, np.int64), self.erases)
 
     def _load_records(self, keys: list[int]) -> None:
         self._records.update((key, []) for key in keys)
@@ -165,6 +176,19 @@ class Draft:
         for member in self._track("members", self.view.lookup("members", stored)):
             if owner := faces.get((member["face_id"], member["deleted"])):
                 owner["member"] = member
+
+    def _drop_unused_metadata(self) -> None:
+        """Drop the metadata of the identities that lose their last face, or a later namesake would get it."""
+
+        def unused(names: Iterable[str]) -> set[str]:
+            return set(names) - {face["identity"] for record in self._all() for face in record.faces}
+
+        if self.view.snapshot.table("metadata"):
+            read = (row["identity"] for table, row in self._stored.values() if table in ("faces", "deleted_faces"))
+            stored = {name: rows for name, rows in self.metadata(unused(filter(None, read))).items() if rows}
+            self.records(self.view.linked(stored))
+            for name in unused(stored):
+                stored[name].clear()
 
     def _stamp_new_labels(self) -> None:
         """Set `labelled` on each stored face that got a new identity. Retention counts that as seeing the person."""

@@ -19,15 +19,20 @@ from schemas.log import TableFile, TableName
 from schemas.tables import SCHEMAS, table_of
 
 # A row group is the least that a look-up reads.
-_GROUP_ROWS: dict[TableName, int] = {"faces": 1024, "deleted_faces": 1024, "dead": 16384}
+_GROUP_ROWS: dict[TableName, int] = {"faces": 1024, "deleted_faces": 1024, "dead": 16384, "uploads": 8}
 _USUAL_GROUP_ROWS = 4096
+_COMPRESSED = "photo", "identity", "label", "name", "version", "error", "serial"
+_TINY_FILE = 16  # rows, for which starting a compressor is not worth its time
 _READ_BYTES = 32 << 20  # of a file that are read at a time
 _CACHED_GROUPS = 16_384  # row groups whose footer metadata is cached, at a few kB each
+_CACHED_KEYS = 2 << 20
+FEW_KEYS = 128  # a look-up of so few is mostly answered from the cached keys
 
 
 def write_file(objects: Objects, name: str, table: TableName, rows: pa.Table) -> TableFile:
     """Store the rows as a Parquet file, sorted by key and without the columns that are all null."""
-    rows = rows.take(np.argsort(ints(rows, "key"), kind="stable"))
+    if len(rows) > 1:
+        rows = rows.take(np.argsort(ints(rows, "key"), kind="stable"))
     rows = rows.select([name for name in rows.column_names if rows[name].null_count < len(rows)])
     sink = pa.BufferOutputStream()
     pq.write_table(
@@ -35,7 +40,7 @@ def write_file(objects: Objects, name: str, table: TableName, rows: pa.Table) ->
         sink,
         row_group_size=_GROUP_ROWS.get(table, _USUAL_GROUP_ROWS),
         # Vectors and hashes do not shrink, and decode fastest when plain.
-        compression=dict.fromkeys(("photo", "identity", "label", "name", "version", "error", "serial"), "zstd"),
+        compression=dict.fromkeys(_COMPRESSED if len(rows) > _TINY_FILE else (), "zstd") or "none",
         use_dictionary=["status", "rejected", "failure", "enrolled", "kind", "levels.list.element"],
         write_statistics=["key"],
         write_page_checksum=True,
@@ -75,10 +80,14 @@ def read_file(
     if spans and not _overlaps(spans, file.buckets[0] << BUCKET_SHIFT, _last_key(file.buckets[1])):
         return
     names = list(dict.fromkeys(["key", "serial", *columns]))
-    schema = pa.schema(map(SCHEMAS[file.table].field, names))
     try:
+        footer = _footer(objects, file) if spans else None
+        if footer and keys is not None and len(keys) <= FEW_KEYS:
+            near = np.flatnonzero(_overlaps((keys, keys), footer.lowest, footer.highest)).tolist()
+            if not any(among(keys, _keys_in(objects, file, group)).any() for group in near):
+                return
+        schema = pa.schema(map(SCHEMAS[file.table].field, names))
         with objects.open(file.name, file.size) as source:
-            footer = _footer(file, source) if spans else None
             reader = pq.ParquetFile(
                 source, metadata=footer and footer.metadata, pre_buffer=True, page_checksum_verification=True
             )
@@ -87,7 +96,7 @@ def read_file(
             if spans and footer:
                 groups = np.flatnonzero(_overlaps(spans, footer.lowest, footer.highest)).tolist()
             # Most row groups have none of the keys. Before a wide read, the key column alone shows that cheaply.
-            if keys is not None and len(names) > 3:
+            if keys is not None and len(names) > 3 and len(groups) > 1:
                 groups = [group for group in groups if _has_any_key(reader, group, keys)]
             group_rows = reader.metadata.row_group(0).num_rows
             if stretch is not None:
@@ -158,14 +167,27 @@ class _Footer(NamedTuple):
 
 @cached(
     LRUCache(_CACHED_GROUPS, getsizeof=lambda footer: len(footer.lowest)),
-    key=lambda file, _: file.sha256,
+    key=lambda _, file: file.sha256,
     lock=threading.Lock(),
 )
-def _footer(file: TableFile, source: pa.NativeFile) -> _Footer:
+def _footer(objects: Objects, file: TableFile) -> _Footer:
     """The file's footer. Cached, since a large file's takes ten times as long to read as the row group it leads to."""
-    metadata = pq.read_metadata(source)
+    with objects.open(file.name, file.size) as source:
+        metadata = pq.read_metadata(source)
     stats = [metadata.row_group(group).column(0).statistics for group in range(metadata.num_row_groups)]
     return _Footer(metadata, np.array([each.min for each in stats]), np.array([each.max for each in stats]))
+
+
+@cached(
+    LRUCache(_CACHED_KEYS, getsizeof=lambda keys: len(keys) + 64),
+    key=lambda _, file, group: (file.sha256, group),
+    lock=threading.Lock(),
+)
+def _keys_in(objects: Objects, file: TableFile, group: int) -> Ints:
+    """A row group's keys. Cached, since most files lack a given key, and a worker asks the same files often."""
+    with objects.open(file.name, file.size) as source:
+        reader = pq.ParquetFile(source, metadata=_footer(objects, file).metadata, page_checksum_verification=True)
+        return ints(reader.read_row_group(group, ["key"], use_threads=False), "key").copy()
 
 
 def _last_key(bucket: int) -> int:

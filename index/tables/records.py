@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from index.tables.keys import face_id, key_of
 from index.tables.parquet import nulls, vectors_of
 from schemas.boxes import overlaps
 
@@ -83,6 +84,11 @@ def rows_of(table: pa.Table, dimension: int) -> list[Row]:
     vectors = iter(vectors_of(table, dimension))
     pairs = zip(table.drop_columns("embedding").to_pylist(), nulls(table, "embedding"), strict=True)
     return [{**row, "embedding": None if missing else next(vectors)} for row, missing in pairs]
+
+
+def seen_face_id(photo: str, content: str, face: Row) -> str:
+    """The id of a face that was found in a photo with this content hash."""
+    return face_id(photo, key_of(photo), f"{content}{face['box']}{face['page'] or ''}".encode())
 
 
 def page_index(face: Row) -> int:

@@ -14,7 +14,7 @@ from index.log.leases import HeldLease, lease_key
 from index.objects.interface import Objects
 from index.parallel import in_parts
 from index.tables.keys import among, distinct, keys_of, photo_keys
-from index.tables.parquet import ints, kept, live_rows, nulls, read_file, serials_in
+from index.tables.parquet import FEW_KEYS, ints, kept, live_rows, nulls, read_file, serials_in
 from schemas.arrays import Ints
 from schemas.errors import ClusterError, MissingObjectError, StorageError
 from schemas.log import Snapshot, TableFile, TableName
@@ -222,8 +222,10 @@ class View:
         def matches(file: TableFile) -> list[pa.Table]:
             return list(read_file(self.objects, file, columns, keys=keys))
 
-        with ThreadPoolExecutor(2 if self.objects.local_path("") else _PARALLEL_READS) as pool:
-            found = [rows for parts in pool.map(matches, files) for rows in parts]
+        is_local = self.objects.local_path("") is not None
+        with ThreadPoolExecutor(2 if is_local else _PARALLEL_READS) as pool:
+            each = map(matches, files) if is_local and len(keys) <= FEW_KEYS else pool.map(matches, files)
+            found = [rows for parts in each for rows in parts]
         names = list(dict.fromkeys(["key", "serial", *columns]))
         empty = _NO_ROWS[table].select(names)
         return pa.concat_tables([rows for rows in found if len(rows)] or [empty])

@@ -19,7 +19,7 @@ from index.tables.view import View
 _SERIES_STEPS = 4  # how far a series spreads from pair to pair; a long film is cut into several series
 _ROUNDING = 1e-5
 
-SamePicture = Callable[[Row, Row], bool | None]  # None if it cannot tell
+SamePicture = Callable[[View, Row, Row], bool | None]  # None if it cannot tell
 
 
 def in_series(leads: pa.Table) -> pa.Table:
@@ -93,7 +93,7 @@ def fold(pairs: pa.Table, same_picture: SamePicture, view: View) -> tuple[Edit, 
         records = draft.record(a["photo"]), draft.record(b["photo"])
         ours, theirs = (record and record.row["content"] for record in records)
         if ours and theirs and ours != theirs:
-            verdict = same_picture(a, b)
+            verdict = same_picture(view, a, b)
             if verdict is not None:
                 return verdict
         # Poor faces of different people lie closer than other strangers do, so their copies must lie closer too.

@@ -95,6 +95,7 @@ def test_source_and_gallery_can_both_be_buckets(server, request, new_bucket, mon
 @pytest.mark.slow
 def test_with_a_prefect_server_runs_tasks_and_summaries_show_there(tmp_path):
     photos = folder_of_people(tmp_path / "photos")
+    (photos / "empty.jpg").touch()
     with servers.prefect(tmp_path / "server") as url:
         result_of_process(FACEDEX, "ingest", photos, "--model", "dlib", PREFECT_API_URL=url)
         result_of_process(FACEDEX, "reindex", PREFECT_API_URL=url)
@@ -106,6 +107,8 @@ def test_with_a_prefect_server_runs_tasks_and_summaries_show_there(tmp_path):
         servers.wait_until(
             lambda: {"embed_batch", "fill"} <= {run["name"].rpartition("-")[0] for run in listed("task_runs")}
         )
+        (warning,) = servers.wait_until(lambda: [log for log in listed("logs") if log["level"] == 30])
+        assert warning["message"].startswith("1 photo(s) could not be read")
         summaries = {artifact["key"]: artifact["data"] for artifact in listed("artifacts")}
     assert '"figure": "faces_accepted", "value": "6"' in summaries["ingest-summary"]
     assert "reindex-summary" in summaries

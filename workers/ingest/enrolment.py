@@ -17,17 +17,15 @@ from index.sources.pending import DOCUMENTS, PendingPhoto
 from index.sources.rules import renamer
 from index.sources.source import Source, has_moved
 from index.tables.draft import Draft
-from index.tables.keys import face_id, key_of, keys_of
-from index.tables.records import PhotoRecord, Row
+from index.tables.keys import key_of, keys_of
+from index.tables.records import PhotoRecord, Row, seen_face_id
 from index.tables.segments import Edit
 from index.tables.view import View
 from schemas.errors import PhotoError
 from schemas.options import PASSING_FAILURES, PhotoStatus
 from schemas.tables import PHOTOS, READER, WITHHELD
 from workers.vision.metadata import Region, names_at
-from workers.vision.pipeline import Faces
-
-_SEEN = ("main", "page", "box", "landmarks", "detection_score", "quality", "rejected", "embedding")
+from workers.vision.pipeline import FACE_COLUMNS, Faces
 
 
 class Sighting(NamedTuple):
@@ -38,18 +36,7 @@ class Sighting(NamedTuple):
 
     @classmethod
     def of(cls, faces: Faces) -> Sighting:
-        vectors = iter(faces.vectors)
-        columns = (
-            [face == 0 for face in range(len(faces))],
-            [page + 1 if page else None for page in faces.pages.tolist()],
-            faces.boxes.tolist(),
-            faces.landmarks.reshape(-1, 10).tolist(),
-            faces.detection_scores.tolist(),
-            faces.quality.tolist(),
-            faces.rejected,
-            [None if reason else next(vectors) for reason in faces.rejected],
-        )
-        return cls([dict(zip(_SEEN, values, strict=True)) for values in zip(*columns, strict=True)], list(faces.levels))
+        return cls(faces.rows(), list(faces.levels))
 
 
 class Description(NamedTuple):
@@ -98,7 +85,9 @@ class PhotoRows:
         for twin in filter(self._is_current, self._twins[content]):
             # A deleted photo's vectors are dropped when the gallery changes its model.
             if all(face["rejected"] or face["embedding"] is not None for face in twin.faces):
-                return Sighting([{name: face[name] for name in _SEEN} for face in twin.faces], twin.row["levels"])
+                return Sighting(
+                    [{name: face[name] for name in FACE_COLUMNS} for face in twin.faces], twin.row["levels"]
+                )
         return None
 
     def keep(self, photo: PendingPhoto, description: Description | None = None) -> None:
@@ -118,8 +107,7 @@ class PhotoRows:
         record.row["min_face"] = self._snapshot.recipe.min_face
         own: Row = {"key": record.row["key"], "photo": photo.photo, "identity": None, "enrolled": datetime.now(UTC)}
         for face in seen.faces:
-            evidence = f"{content}{face['box']}{face['page'] or ''}".encode()
-            record.faces.append({**face, **own, "face_id": face_id(photo.photo, own["key"], evidence)})
+            record.faces.append({**face, **own, "face_id": seen_face_id(photo.photo, content, face)})
         if photo.label:
             record.relabel(photo.label)
         gone = draft.record(photo.photo, deleted=True)

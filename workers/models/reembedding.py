@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from index.sources.photo_files import read_photo
+from index.sources.photo_files import stored_photo
 from index.tables import finished_steps
 from index.tables.keys import among, content_hash
 from index.tables.parquet import ints, kept, read_file, write_file
@@ -72,7 +72,7 @@ class Reembedding:
         contents = {row["photo"]: row["content"] for row in stored.to_pylist()}
         missing = []
         for name, group in itertools.groupby(faces, lambda face: face["photo"]):
-            data = read_photo(name) if contents[name] else None
+            data = stored_photo(self.view, name) if contents[name] else None
             try:
                 if isinstance(data, bytes) and content_hash(data) == contents[name]:
                     for page, on_page in itertools.groupby(sorted(group, key=page_index), page_index):

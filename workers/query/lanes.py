@@ -1,10 +1,15 @@
-"""A thread that takes all the work that is waiting as one batch, so a lone request waits for nothing."""
+"""Threads that take all the work that is waiting as one batch, so a lone request waits for nothing."""
 
 import asyncio
+import math
 import queue
 import threading
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+
+_GIVING_WAY, _LATELY = 0.02, 2  # seconds
 
 
 class Lane[Item, Result]:
@@ -29,6 +34,8 @@ class Lane[Item, Result]:
         while len(batch) < self._most and not self._waiting.empty():
             batch.append(self._waiting.get())
         batch = [(item, future) for item, future in batch if future.set_running_or_notify_cancel()]
+        if not batch:
+            return
         try:
             results = self._work([item for item, _ in batch])
         except Exception as error:
@@ -37,3 +44,29 @@ class Lane[Item, Result]:
         else:
             for (_, future), result in zip(batch, results, strict=True):
                 future.set_result(result)
+
+
+class Traffic:
+    """Lets long work give way to quick requests. It is used from the event loop alone."""
+
+    def __init__(self) -> None:
+        self._running, self._last = 0, -math.inf
+        self._quiet = asyncio.Event()
+
+    @contextmanager
+    def quick(self) -> Iterator[None]:
+        self._running += 1
+        self._quiet.clear()
+        try:
+            yield
+        finally:
+            self._running, self._last = self._running - 1, time.monotonic()
+            if not self._running:
+                self._quiet.set()
+
+    async def give_way(self) -> bool:
+        """Wait briefly for the quick requests that are running. Says whether there have been any of late."""
+        if self._running:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._quiet.wait(), _GIVING_WAY)
+        return bool(self._running) or time.monotonic() - self._last < _LATELY

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import sys
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
@@ -18,31 +19,38 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from index.objects.opening import open_gallery
 from schemas.api import ErrorBody, Health
 from schemas.errors import FacedexError
 from schemas.settings import Settings
+from workers.models.gallery_pack import ensure_gallery
 from workers.query.access import Access
 from workers.query.batching import Worker
+from workers.query.connections import Connection
 from workers.query.gate import Gate, JsonLines, error_response
 from workers.query.live import LiveGallery
-from workers.query.routes import READS_ONLY, router
+from workers.query.routes import ROUTERS
+from workers.query.routes.common import READS_ONLY
 from workers.query.sockets import listening, port_errors, url_of
 
 _CONSOLE = Path(__file__).with_name("console")
 _CONSOLE_POLICY = {"Content-Security-Policy": "default-src 'self'; img-src 'self' blob: data:; form-action 'none'"}
 _SHUTDOWN_SECONDS = 20
+_SWITCH_SECONDS = 0.0005  # a request lets go of the interpreter often, and waits this long each time behind busy work
 
 
 def serve(settings: Settings, announce: Callable[[str], None]) -> None:
     """Ends after SIGINT or SIGTERM, when running requests have been answered and audited."""
     access = Access(settings)
+    if settings.model:  # so that a gallery can start empty, and be filled by enrolments
+        ensure_gallery(open_gallery(settings), settings)
     with listening(settings.host, settings.port) as listener, LiveGallery(settings) as gallery:
         worker = Worker(gallery, settings)
-        reading_posts = {
-            route.path for route in router.routes if isinstance(route, APIRoute) and READS_ONLY in route.tags
-        }
+        routes = (route for router in ROUTERS for route in router.routes if isinstance(route, APIRoute))
+        reading_posts = {route.path for route in routes if READS_ONLY in route.tags}
         config = uvicorn.Config(
-            Gate(application(worker), access, worker.metrics, settings.max_requests, reading_posts),
+            Gate(application(worker), access, worker.metrics, settings, reading_posts),
+            http=Connection,
             log_config=None,
             access_log=False,
             server_header=False,
@@ -56,7 +64,8 @@ def serve(settings: Settings, announce: Callable[[str], None]) -> None:
         with port_errors(listener, settings.host, settings.port):
             listener.listen()
         announce(url_of(settings.host, settings.port))
-        with worker.auditing():
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        with worker.running():
             uvicorn.Server(config).run([listener])
 
 
@@ -69,6 +78,7 @@ def application(worker: Worker) -> FastAPI:
         version=version("facedex"),
         summary="1:N face search. A match is a lead for a person to check.",
         redoc_url=None,
+        generate_unique_id_function=lambda route: route.name,
         redirect_slashes=False,
         swagger_ui_parameters={"validatorUrl": None},
         exception_handlers=dict.fromkeys(
@@ -76,7 +86,8 @@ def application(worker: Worker) -> FastAPI:
         ),
     )
     app.state.worker = worker
-    app.include_router(router)
+    for router in ROUTERS:
+        app.include_router(router)
     app.mount("/console", StaticFiles(directory=_CONSOLE))
 
     @app.get("/", include_in_schema=False)

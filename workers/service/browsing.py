@@ -20,27 +20,33 @@ if TYPE_CHECKING:
     from workers.service.session import Session
 
 
+def newest(settings: Settings) -> View:
+    return View.latest(open_gallery(settings))
+
+
 def people(settings: Settings, limit: int | None, unnamed: bool) -> People:
     if limit is not None and limit < 1:
         raise UsageError(f"--limit is {limit}. Give 1 or more.")
-    return list_people(View.latest(open_gallery(settings)), limit, unnamed)
+    return list_people(newest(settings), limit, unnamed)
 
 
 def photos(
-    settings: Settings,
+    view: View,
     who: Sequence[str],
     like: Sequence[Sequence[str]],
     after: str | date | None,
     before: str | date | None,
     prefix: str,
+    faceless: bool = False,
+    limit: int | None = None,
+    cursor: str | None = None,
 ) -> Photos:
     """`like` has the faces of each further person who has to be in the photo."""
     first, stop = start_of(after, "--after"), start_of(before, "--before")
     if first and stop and first >= stop:
         raise UsageError(f"No date is from the start of {after} and before the start of {before}.")
-    view = View.latest(open_gallery(settings))
     showing = [faces_of_person(view, identity_name(each)) for each in who]
-    return list_photos(view, [*showing, *like], first, stop, spellings(prefix))
+    return list_photos(view, [*showing, *like], first, stop, spellings(prefix), faceless, limit, cursor)
 
 
 def faces_like(session: Session, settings: Settings, probes: Sequence[str | bytes]) -> list[list[str]]:
@@ -48,7 +54,7 @@ def faces_like(session: Session, settings: Settings, probes: Sequence[str | byte
     from index.people.likeness import grouped_with  # these load FAISS
     from workers.service.searching import main_vectors
 
-    view = View.latest(open_gallery(settings))
+    view = newest(settings)
     found: list[set[str]] = []
     with session.searcher(view, settings) as searcher:
         for probe in main_vectors(session, settings, view.snapshot, probes):

@@ -76,12 +76,12 @@ def erase_here(session: Session, settings: Settings, request: Request) -> Receip
             target, likely = _like(session, settings, searcher, request.like)
     elif request.person or (has_person and request.confirmed):
         with newest() as searcher:
-            target, likely = _whole_person(
+            target, likely = whole_person(
                 searcher, identity_name(request.person or target.identities[0]), settings.fpir
             )
 
     if request.is_preview or (request.like and not target.faces):
-        receipt = _preview(view, target, request, likely, place)
+        receipt = preview(view, target, request, likely, place)
     else:
         try:
             receipt = erase(objects, target, settings.fpir, partial(audit_command, objects, "erase"), newest, place)
@@ -120,7 +120,7 @@ def erase(
     return receipt
 
 
-def _whole_person(searcher: Searcher, who: str, fpir: float) -> tuple[Target, list[Hit]]:
+def whole_person(searcher: Searcher, who: str, fpir: float) -> tuple[Target, list[Hit]]:
     """A person's name, every face of their groups, and the other faces that match those."""
     people, name = ids_of(searcher.view, who)
     if not people:
@@ -152,7 +152,7 @@ def _like(
     return Target(sorted(names), faces=list({**faces, **hits}), confirmed=True), likely
 
 
-def _preview(view: View, target: Target, request: Request, likely: list[Hit], place: Sequence[str]) -> Receipt:
+def preview(view: View, target: Target, request: Request, likely: list[Hit], place: Sequence[str]) -> Receipt:
     erased = erasure.rehearse(view, target)
     if not request.like:
         _require_found(view, target, erased)

@@ -1,6 +1,7 @@
 """Naming faces and people, renaming identities, and taking faces out of a person."""
 
 from index.gallery.labelling import forget_rule, label_faces, name_person, rename_identity, take_out
+from index.gallery.metadata import metadata_text, set_metadata
 from index.objects.opening import open_gallery
 from index.people.finding import faces_of_person, group_with_id, person_or_none
 from index.people.listing import described
@@ -9,6 +10,7 @@ from index.sources.rules import rules_of
 from index.tables.directory import Directory
 from index.tables.job import Job
 from index.tables.view import View
+from schemas.api import IdentityChange
 from schemas.errors import UsageError
 from schemas.settings import Settings
 from schemas.summaries import LabelSummary, Rules
@@ -46,6 +48,24 @@ def rename(settings: Settings, old: str, new: str, confirmed: bool) -> LabelSumm
         summary = rename_identity(job, identity_name(old), identity_name(new), confirmed)
         person = person_or_none(View(job.objects, job.head), identity_name(new))
         return summary.model_copy(update={"people": [person] if person else []})
+
+
+def change_identity(settings: Settings, name: str, change: IdentityChange, confirmed: bool) -> str:
+    """Rename an identity, replace its metadata, or both. Returns its name afterwards."""
+    if not change.model_fields_set:
+        raise UsageError("Send `name`, `metadata` or both.")
+    text = metadata_text(change.metadata)  # a refusal must come before the rename
+    if "name" in change.model_fields_set:
+        new = identity_name(change.name or "")
+        if not new:
+            raise UsageError("`name` is empty. To remove an identity, erase it.")
+        if new != name:
+            rename(settings, name, new, confirmed)
+        name = new
+    if "metadata" in change.model_fields_set:
+        with Job(open_gallery(settings)) as job:
+            set_metadata(job, name, text)
+    return name
 
 
 def _with_people(job: Job, summary: LabelSummary, faces: list[str]) -> LabelSummary:

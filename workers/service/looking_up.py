@@ -1,28 +1,33 @@
 """Looking up faces, identities and failures for the API."""
 
 import io
+from collections.abc import Callable
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from PIL import Image
 
-from index.sources.photo_files import read_photo
+from index.gallery.metadata import metadata_of
+from index.people.finding import no_identity
+from index.sources.photo_files import stored_photo
 from index.tables.draft import Draft
 from index.tables.keys import content_hash
-from index.tables.parquet import ints
+from index.tables.paging import Page, containing
 from index.tables.records import PhotoRecord, Row, page_index
 from index.tables.view import View
-from schemas.api import Face, FaceList, FailedPhoto, FailedPhotos, Identity
+from schemas.api import Face, FaceList, FailedPhoto, FailedPhotos, Identities, Identity, ListedIdentity
+from schemas.arrays import Pixels
 from schemas.errors import NotFoundError, PhotoError
-from schemas.log import TableName
 from schemas.options import Failure, Rejection
-from schemas.tables import ADDRESS
+from schemas.tables import FACES
 from workers.vision.geometry import box_transforms, squared
 from workers.vision.photo import Photo
 from workers.vision.turning import tilts
 
+PHOTO_SIDE = 1600  # at most
 _CROP_SIDE, _CROP_MARGIN = 160, 1.3
+_BY_ID = [("face_id", "ascending")]
 _SHOWN = [name for name in Face.model_fields if name != "copy_count"]
 
 
@@ -33,43 +38,75 @@ def stored_face(view: View, face_id: str) -> tuple[PhotoRecord, Row]:
     raise NotFoundError("The gallery has no such face.")
 
 
-def crop_of(view: View, face_id: str) -> bytes:
-    """A JPEG. An imported row can name any path, so only bytes that an ingest has hashed are ever shown."""
+def source_of(view: View, face_id: str) -> tuple[bytes, Row]:
+    """The bytes of a face's photo, and the face. An imported row can name any path, so only hashed bytes are given."""
     record, face = stored_face(view, face_id)
-    data = read_photo(record.photo) if record.row["content"] and face["box"] else None
+    data = stored_photo(view, record.photo) if record.row["content"] and face["box"] else None
     if not isinstance(data, bytes) or content_hash(data) != record.row["content"]:
         raise NotFoundError("This face was imported, or its photo has changed or cannot be read from here.")
+    return data, face
+
+
+def crop_of(data: bytes, face: Row) -> bytes:
+    """A JPEG of the face, turned upright."""
     (matrix,) = box_transforms(squared(np.array([face["box"]], np.float32), _CROP_MARGIN), _CROP_SIDE)
+    (tilt,) = tilts(np.reshape(face["landmarks"], (1, 5, 2)))
+    return _jpeg(data, face, lambda photo: np.rot90(photo.warp(matrix, _CROP_SIDE), round(tilt / 90)))
+
+
+def whole_photo_of(data: bytes, face: Row) -> bytes:
+    """A JPEG of the face's page, as its orientation tag shows it and with no metadata."""
+    return _jpeg(data, face, lambda photo: photo.scaled(min(1, PHOTO_SIDE / photo.long_side)))
+
+
+def _jpeg(data: bytes, face: Row, pixels_of: Callable[[Photo], Pixels]) -> bytes:
     try:
-        pixels = Photo(data, page_index(face)).warp(matrix, _CROP_SIDE)
+        pixels = pixels_of(Photo(data, page_index(face)))
     except PhotoError as error:
         raise NotFoundError(f"This face's photo cannot be decoded ({error}).") from None
-    (tilt,) = tilts(np.reshape(face["landmarks"], (1, 5, 2)))
-    Image.fromarray(np.rot90(pixels, round(tilt / 90))).save(file := io.BytesIO(), "JPEG", quality=85)
+    Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=85)
     return file.getvalue()
 
 
-def identity_of(view: View, name: str, limit: int) -> Identity:
-    rows = view.of_identities([name], _SHOWN).sort_by("face_id")
-    if not len(rows):
-        raise NotFoundError("The gallery has no such identity.")
-    return Identity(identity=name, total=len(rows), faces=[Face.of(row) for row in rows[:limit].to_pylist()])
+def identity_of(view: View, name: str, limit: int, cursor: str | None) -> Identity:
+    page = Page(_BY_ID, limit, cursor)
+    page.add(view.of_identities([name], _SHOWN))
+    if not page.total:
+        raise no_identity(view, name)
+    faces, metadata = list(map(Face.of, page.rows)), metadata_of(view, [name]).get(name)
+    return Identity(identity=name, metadata=metadata, total=page.total, faces=faces, next=page.next)
 
 
-def rejected_faces(view: View, reason: Rejection, limit: int) -> FaceList:
-    total = view.snapshot.counted("rejected").get(reason, 0)
-    rows = _first(view, "faces", _SHOWN, "rejected", reason, min(limit, total))
-    return FaceList(total=total, faces=[Face.of(row) for row in rows])
+def identity_counts(view: View) -> pa.Table:
+    """Each `identity` with the count of its `faces`, and the `face_id` of one."""
+    parts = [FACES.empty_table(), *view.scan("faces", ["identity", "face_id"])]
+    named = pa.concat_tables(rows.select(["identity", "face_id"]).drop_null() for rows in parts)
+    counted = named.group_by("identity").aggregate([("face_id", "count"), ("face_id", "min")])
+    return counted.rename_columns({"face_id_count": "faces", "face_id_min": "face_id"})
 
 
-def failed_photos(view: View, reason: Failure, limit: int) -> FailedPhotos:
-    total = view.snapshot.counted("failed").get(reason, 0)
-    rows = _first(view, "photos", ["photo", "error", "failure"], "failure", reason, min(limit, total))
-    return FailedPhotos(total=total, photos=[FailedPhoto(**row) for row in rows])
+def identities_in(
+    view: View, counts: pa.Table, part_of_name: str, limit: int, cursor: str | None
+) -> tuple[Identities, list[str]]:
+    """A page of `identity_counts` in the order of names, and a face of each identity on it."""
+    page = Page([("identity", "ascending")], limit, cursor)
+    page.add(containing(counts, "identity", part_of_name))
+    metadata = metadata_of(view, [row["identity"] for row in page.rows])
+    listed = [ListedIdentity(**row, metadata=metadata.get(row["identity"])) for row in page.rows]
+    return Identities(total=page.total, identities=listed, next=page.next), [row["face_id"] for row in page.rows]
 
 
-def _first(view: View, table: TableName, columns: list[str], column: str, value: str, count: int) -> list[Row]:
-    found, parts = ADDRESS.empty_table(), view.scan(table, [column])
-    while len(found) < count and (rows := next(parts, None)) is not None:
-        found = pa.concat_tables([found, rows.filter(pc.equal(rows[column], str(value))).select(ADDRESS.names)])[:count]
-    return list(view.at(table, ints(found, "key"), ints(found, "serial"), columns).to_pylist())
+def rejected_faces(view: View, reason: Rejection, limit: int, cursor: str | None) -> FaceList:
+    page = Page(_BY_ID, limit, cursor)
+    for rows in view.scan("faces", ["face_id", "rejected"]) if view.snapshot.counted("rejected").get(reason) else ():
+        page.add(rows.filter(pc.field("rejected") == str(reason)))
+    keys, serials = (np.array([row[name] for row in page.rows], np.int64) for name in ("key", "serial"))
+    faces = view.at("faces", keys, serials, _SHOWN).sort_by(_BY_ID).to_pylist()
+    return FaceList(total=page.total, faces=list(map(Face.of, faces)), next=page.next)
+
+
+def failed_photos(view: View, reason: Failure, limit: int, cursor: str | None) -> FailedPhotos:
+    page, columns = Page([("photo", "ascending")], limit, cursor), ["photo", "error", "failure"]
+    for rows in view.scan("photos", columns) if view.snapshot.counted("failed").get(reason) else ():
+        page.add(rows.filter(pc.field("failure") == str(reason)))
+    return FailedPhotos(total=page.total, photos=[FailedPhoto(**row) for row in page.rows], next=page.next)

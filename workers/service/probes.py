@@ -1,6 +1,7 @@
 """Finding the faces in the photos that are searched for or compared."""
 
 import io
+import itertools
 import os
 import threading
 from collections.abc import Iterable, Sequence
@@ -30,7 +31,7 @@ class ProbeReader:
         device = settings.search_device(lasting)
         pipeline = Pipeline(gallery_pack(recipe, settings.model), settings.cache, device, os.cpu_count() or 1)
         level = Quality.STANDARD if recipe.quality is Quality.OFF else recipe.quality
-        self.recipe = recipe
+        self.recipe, self.settings = recipe, settings
         self._embedder = pipeline.embedder
         self._turn = threading.Lock()  # a pipeline takes one thread at a time
         self.poor_regions = pipeline.poor_regions
@@ -42,10 +43,10 @@ class ProbeReader:
         self.of_bytes([blank.getvalue()])
         self._embedder.embed([np.zeros((self._embedder.side, self._embedder.side, 3), np.uint8)] * _WARM_FACES)
 
-    def of_bytes(self, photos: Iterable[bytes]) -> list[Faces | PhotoError]:
+    def of_bytes(self, photos: Iterable[bytes], light: bool = False) -> list[Faces | PhotoError]:
         """The photos share the networks' batches."""
         with self._turn:
-            return list(self._process(photos))
+            return list(self._process(photos, light=light))
 
     def read(self, photos: Iterable[str | bytes]) -> list[Faces | PhotoError]:
         """Each is a path, a URI or the bytes themselves. Only one file is in memory at a time."""
@@ -68,17 +69,23 @@ def photo_results(
         if isinstance(faces, PhotoError):
             results.append(QueryResult(query=name, faces=[], error=str(faces)))
             continue
-        searched = []
-        for face in np.flatnonzero(faces.embedded):
-            details = {
-                "box": faces.boxes[face].tolist(),
-                "quality": round(float(faces.quality[face]), 3),
-                "rejected": faces.rejected[face],
-                "page": int(faces.pages[face]) + 1 if faces.pages[face] else None,
-            }
-            searched.append(next(remaining).model_copy(update=details))
+        searched = with_details(faces, list(itertools.islice(remaining, len(faces.vectors))))
         results.append(QueryResult(query=name, faces=searched))
     return results
+
+
+def with_details(faces: Faces, answers: Sequence[FaceResult], first: int = 0) -> list[FaceResult]:
+    """The answers for a photo's vectors from the `first` on, each with what was seen of its face."""
+    described = []
+    for face, answer in zip(np.flatnonzero(faces.embedded)[first:], answers, strict=False):
+        details = {
+            "box": faces.boxes[face].tolist(),
+            "quality": round(float(faces.quality[face]), 3),
+            "rejected": faces.rejected[face],
+            "page": int(faces.pages[face]) + 1 if faces.pages[face] else None,
+        }
+        described.append(answer.model_copy(update=details))
+    return described
 
 
 def compare_photos(

@@ -1,13 +1,15 @@
 """Whether two source photos are one picture. Vectors cannot tell a copy from the next shot of a series; pixels can."""
 
-from functools import lru_cache
+import threading
 from typing import NamedTuple
 
 import numpy as np
+from cachetools import LRUCache, cached
 from PIL import Image
 
-from index.sources.photo_files import read_photo
+from index.sources.photo_files import stored_photo
 from index.tables.records import Row, at_place, page_index
+from index.tables.view import View
 from schemas.arrays import Floats
 from schemas.errors import PhotoError
 from workers.vision.photo import Photo
@@ -20,16 +22,16 @@ _MARGIN = 0.4  # of a face's width
 _LOOKS_KEPT = 1024  # of up to about 150 kB
 
 
-def same_picture(a: Row, b: Row) -> bool | None:
+def same_picture(view: View, a: Row, b: Row) -> bool | None:
     """Whether two faces' photos look the same, both as a whole and in `a`'s box. None if one cannot be read."""
     try:
-        return difference(a, b) <= _DIFFERENCE
+        return difference(view, a, b) <= _DIFFERENCE
     except PhotoError:
         return None
 
 
-def difference(a: Row, b: Row) -> float:
-    ours, theirs = (_look_at(face["photo"], face["face_id"], page_index(face), tuple(face["box"])) for face in (a, b))
+def difference(view: View, a: Row, b: Row) -> float:
+    ours, theirs = _look_at(view, a), _look_at(view, b)
     if abs(ours.size[0] * theirs.size[1] / (ours.size[1] * theirs.size[0]) - 1) > _SHAPE:
         return np.inf
     scaled_box = [round(at * ours.size[0] / theirs.size[0]) for at in b["box"]]
@@ -56,12 +58,13 @@ class _Look(NamedTuple):
         return _thumbnail(self.around, tuple(box))
 
 
-@lru_cache(maxsize=_LOOKS_KEPT)
-def _look_at(photo: str, face_id: str, page: int, box: tuple[int, ...]) -> _Look:
+@cached(LRUCache(_LOOKS_KEPT), lambda _, face: (face["face_id"], *face["box"]), threading.Lock())
+def _look_at(view: View, face: Row) -> _Look:
     """The face id changes with the photo's bytes, and so keeps the cache true."""
-    if isinstance(data := read_photo(photo), PhotoError):
+    if isinstance(data := stored_photo(view, face["photo"]), PhotoError):
         raise data
-    decoded, width = Photo(data, page), box[2] - box[0]
+    box = face["box"]
+    decoded, width = Photo(data, page_index(face)), box[2] - box[0]
     scale = 1.0
     while width * scale >= 2 * _DECODED:
         scale /= 2

@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from index.gallery.audit import audit_command, matched
+from index.gallery.metadata import metadata_of
 from index.gallery.vectors import read_npy, rows_of_vectors
 from index.matching.calibration import matcher_for
 from index.objects.opening import open_gallery
@@ -69,8 +69,12 @@ def search(
             found = session.reader(view.snapshot.recipe, settings).read(photos)
             probes = vectors_in(found, view.snapshot.recipe.dimension)
             results = photo_results(names_of(photos), found, searcher.search(probes, *asked))
-    require_known(view, asked.only, [face for result in results for face in result.faces])
-    return audited(results, partial(audit_command, view.objects, "search"))
+    answers = [face for result in results for face in result.faces]
+    require_known(view, asked.only, answers)
+    if asked.per_identity:
+        add_metadata(view, answers)
+    audit_command(view.objects, "search", matched(answers))
+    return SearchResults(results=results)
 
 
 def require_known(view: View, only: Filter, answers: Sequence[FaceResult]) -> None:
@@ -85,10 +89,12 @@ def require_known(view: View, only: Filter, answers: Sequence[FaceResult]) -> No
         require_prefix(view, only.prefixes)
 
 
-def audited(results: list[QueryResult], audit: Audit) -> SearchResults:
-    """Every search ends here, so that none leaves without its row in the audit log."""
-    audit(matched(face for result in results for face in result.faces))
-    return SearchResults(results=results)
+def add_metadata(view: View, answers: Sequence[FaceResult]) -> None:
+    """Give each hit the metadata of its identity, or else of its person's name."""
+    named = [(hit, name) for answer in answers for hit in answer.hits if (name := hit.identity or hit.person_name)]
+    stored = metadata_of(view, {name for _, name in named})
+    for hit, name in named:
+        hit.metadata = stored.get(name)
 
 
 def main_vectors(session: Session, settings: Settings, snapshot: Snapshot, photos: Sequence[str | bytes]) -> Floats:
@@ -99,8 +105,8 @@ def main_vectors(session: Session, settings: Settings, snapshot: Snapshot, photo
     return np.stack(list(map(main_vector, names_of(photos), found, strict=True)))
 
 
-def vector_results(name: str, answers: Sequence[FaceResult]) -> list[QueryResult]:
-    return [QueryResult(query=f"{name}[{row}]", faces=[answer]) for row, answer in enumerate(answers)]
+def vector_results(name: str, answers: Sequence[FaceResult], first: int = 0) -> list[QueryResult]:
+    return [QueryResult(query=f"{name}[{row}]", faces=[answer]) for row, answer in enumerate(answers, first)]
 
 
 def given_vectors(vectors: GivenVectors, dimension: int | None) -> tuple[str, Floats]:

@@ -20,6 +20,9 @@ from schemas.options import Failure
 
 MAX_PIXELS = 256_000_000  # of one page
 MAX_PAGES, MAX_DOCUMENT_PIXELS = 200, 2_000_000_000  # of a TIFF
+_LIGHT_PIXELS, _LIGHT_JPEG_PIXELS = 2_200_000, 26_000_000
+_PIXELS_A_BYTE = 50  # in a well-compressed JPEG XL, whose size only decoding tells
+_BYTES_A_PIXEL = 5
 MAX_FRAMES = 32  # of an animation, that are tried for a face
 
 # Naming the formats keeps a file from reaching a plugin that runs another program, as EPS does.
@@ -74,6 +77,19 @@ def open_image(data: bytes, page: int = 0) -> Image.Image:
     if image.width * image.height > MAX_PIXELS:
         raise PhotoError(Failure.TOO_LARGE, f"{image.width} x {image.height} pixels, and the limit is {MAX_PIXELS:,}")
     return image
+
+
+def heavy_memory(data: bytes) -> int:
+    """About how many bytes it takes to decode a photo that is slow to decode, going by its header. 0 for any other."""
+    try:
+        header = open_header(data)
+    except PhotoError:
+        return 0
+    pixels = header.width * header.height if header else min(MAX_PIXELS, _PIXELS_A_BYTE * len(data))
+    is_jpeg = header is not None and header.format in ("JPEG", "MPO")
+    if header and pixels <= (_LIGHT_JPEG_PIXELS if is_jpeg else _LIGHT_PIXELS):
+        return 0
+    return 2 * len(data) + _BYTES_A_PIXEL * pixels
 
 
 def open_header(data: bytes) -> Image.Image | None:

@@ -7,14 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
 
 from schemas.arrays import Floats, Ints, Mask
 from schemas.errors import PhotoError
-from schemas.options import Device, Quality, Rejection
+from schemas.options import Device, Failure, Quality, Rejection
 from schemas.readability import PoorRegions
 from workers.vision.conversion import mtcnn_onnx
 from workers.vision.devices import open_engine
@@ -36,6 +36,16 @@ _TURN_SHARE = 0.08  # of the long side, for the looks that tell which way is up:
 _LAST_LOOK = 2 / 3  # of the smallest wanted face: in a crowd, a detector at its very limit would miss a few
 _CROWD = 4  # faces; the upright look at a turned photo seldom finds so many
 _NEAR = 1.25  # sizes within this factor count as alike
+_LIGHT_FACES, _LIGHT_LOOK = 12, 110  # a light photo has so few faces, none narrower than its long side over this
+
+FACE_COLUMNS = ("main", "page", "box", "landmarks", "detection_score", "quality", "rejected", "embedding")
+
+
+class HeavyPhotoError(PhotoError):
+    """The photo takes far more work than a usual one, and only light work was asked for."""
+
+    def __init__(self) -> None:
+        super().__init__(Failure.TOO_LARGE, "it takes long to process")
 
 
 @dataclass(frozen=True)
@@ -57,6 +67,21 @@ class Faces:
     def __len__(self) -> int:
         return len(self.boxes)
 
+    def rows(self) -> list[dict[str, Any]]:
+        """Each face's FACE_COLUMNS, as the face table has them."""
+        vectors = iter(self.vectors)
+        columns = (
+            [face == 0 for face in range(len(self))],
+            [page + 1 if page else None for page in self.pages.tolist()],
+            self.boxes.tolist(),
+            self.landmarks.reshape(-1, 10).tolist(),
+            self.detection_scores.tolist(),
+            self.quality.tolist(),
+            self.rejected,
+            [next(vectors) if embedded else None for embedded in self.embedded],
+        )
+        return [dict(zip(FACE_COLUMNS, values, strict=True)) for values in zip(*columns, strict=True)]
+
     @classmethod
     def joined(cls, parts: Sequence["Faces"]) -> "Faces":
         """Those of several pages."""
@@ -75,6 +100,7 @@ class _Asked(NamedTuple):
     level: Quality
     min_face: int | None
     embed_rejected: bool
+    light: bool
 
 
 class Pipeline:
@@ -95,9 +121,17 @@ class Pipeline:
         return poor_regions(self.detector, self.embedder, self._pack.fingerprint(), self._cache)
 
     def process(
-        self, photos: Iterable[bytes], level: Quality, min_face: int | None = None, embed_rejected: bool = False
+        self,
+        photos: Iterable[bytes],
+        level: Quality,
+        min_face: int | None = None,
+        embed_rejected: bool = False,
+        light: bool = False,
     ) -> Iterator[Faces | PhotoError]:
-        """Yield one result for each photo, in order. Each stage works on a group of photos at a time."""
+        """Yield one result for each photo, in order. Each stage works on a group of photos at a time.
+
+        With `light`, a crowd or a file of several pages gives a HeavyPhotoError as soon as it is seen to be one.
+        """
 
         def results(group: list[Photo | PhotoError]) -> list[Faces | PhotoError]:
             try:
@@ -106,7 +140,7 @@ class Pipeline:
             except PhotoError as error:  # damage shows only in decoding, and must cost no other photo
                 return [error.with_traceback(None)] if len(group) == 1 else [results([each])[0] for each in group]
 
-        asked = _Asked(level, min_face, embed_rejected)
+        asked = _Asked(level, min_face, embed_rejected, light)
         groups, lanes = _groups(photos, self._engine), self._engine.lanes
         if lanes == 1:
             yield from itertools.chain.from_iterable(map(results, groups))
@@ -117,22 +151,33 @@ class Pipeline:
                 running.extend(threads.submit(results, group) for group in itertools.islice(groups, 1))
                 yield from running.popleft().result()
 
-    def detect(self, photos: Sequence[Photo], min_face: int | None = None) -> list[Detections]:
+    def detect(self, photos: Sequence[Photo], min_face: int | None = None, light: bool = False) -> list[Detections]:
         """Each photo's upright faces, the main one first."""
-        found = self._detect(photos, [_first_size(photo, min_face) for photo in photos], min_face or MIN_FACE)
+        found = self._detect(photos, [_first_size(photo, min_face) for photo in photos], min_face or MIN_FACE, light)
         return [faces[by_prominence(faces, photo.size)] for photo, faces in zip(photos, found, strict=True)]
 
-    def _detect(self, pictures: Sequence[Picture], sizes: Sequence[float], finest: float) -> list[Detections]:
+    def _detect(
+        self, pictures: Sequence[Picture], sizes: Sequence[float], finest: float, light: bool
+    ) -> list[Detections]:
         """Look for faces of these sizes, and then for smaller ones, down to `finest`, where there may be some."""
-        wanted, found = list(sizes), self.detector.detect(pictures, sizes)
+        wanted = list(sizes)
+
+        def look(numbers: Sequence[int]) -> list[Detections]:
+            if light and any(pictures[number].long_side > _LIGHT_LOOK * wanted[number] for number in numbers):
+                raise HeavyPhotoError
+            seen = self.detector.detect([pictures[n] for n in numbers], [wanted[n] for n in numbers]) if numbers else []
+            if light and any(len(faces) > _LIGHT_FACES for faces in seen):
+                raise HeavyPhotoError
+            return seen
+
+        found = look(range(len(pictures)))
 
         def look_again(numbers: list[int], factor: float, least: float) -> list[tuple[int, Detections]]:
             """All pictures that need another look get it in one batch."""
             numbers = [number for number in numbers if wanted[number] > _NEAR * finest]
             for number in numbers:
                 wanted[number] = max(least, wanted[number] / factor)
-            seen = self.detector.detect([pictures[n] for n in numbers], [wanted[n] for n in numbers]) if numbers else []
-            return list(zip(numbers, seen, strict=True))
+            return list(zip(numbers, look(numbers), strict=True))
 
         def suggests_smaller(number: int) -> bool:
             """A face that is barely large enough for the last look suggests that there are smaller ones."""
@@ -152,13 +197,19 @@ class Pipeline:
 
     def _in_files(self, photos: list[Photo], asked: _Asked) -> Iterator[Faces]:
         """The faces on all pages of a document, or in the first frame of an animation that has any."""
+
+        def on_later(page: Photo) -> Faces:
+            if asked.light:
+                raise HeavyPhotoError
+            return self._on_pages([page], asked)[0]
+
         for photo, faces in zip(photos, self._on_pages(photos, asked), strict=True):
-            frames = () if len(faces) else (self._on_pages([frame], asked)[0] for frame in photo.later_frames())
-            pages = (self._on_pages([page], asked)[0] for page in photo.later_pages())
+            frames = () if len(faces) else map(on_later, photo.later_frames())
+            pages = map(on_later, photo.later_pages())
             yield Faces.joined([next(filter(len, frames), faces), *pages])
 
     def _on_pages(self, photos: list[Photo], asked: _Asked) -> list[Faces]:
-        found = self.detect(photos, asked.min_face)
+        found = self.detect(photos, asked.min_face, asked.light)
         judged = self._judged(photos, found, asked)
         return [
             self._upright_or_turned(photo, upright, faces, asked)
@@ -171,7 +222,7 @@ class Pipeline:
         if angle is None:
             return faces
         look = Turned.whole(photo, angle)
-        (turned,) = self._detect([look], [_first_size(photo, asked.min_face)], asked.min_face or MIN_FACE)
+        (turned,) = self._detect([look], [_first_size(photo, asked.min_face)], asked.min_face or MIN_FACE, asked.light)
         turned = look.in_photo(turned[turned.scores > convincing_score(self.detector)])
         if not len(turned):
             return faces

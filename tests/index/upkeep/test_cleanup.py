@@ -5,12 +5,12 @@ import subprocess
 import sys
 import time
 from datetime import timedelta
-from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+from cachetools import LRUCache, cached
 from PIL import Image
 
 from benchmarks.synthetic import Faces, unit
@@ -118,7 +118,9 @@ def test_each_shot_of_a_series_is_opened_once(photos, monkeypatch):
     result("ingest", photos)
     opened = []
     monkeypatch.setattr(likeness, "read_photo", lambda photo: opened.append(photo) or read_photo(photo))
-    monkeypatch.setattr(likeness, "_look_at", lru_cache(maxsize=6)(likeness._look_at.__wrapped__))
+    monkeypatch.setattr(
+        likeness, "_look_at", cached(LRUCache(6), likeness._look_at.cache_key)(likeness._look_at.__wrapped__)
+    )
     assert result("cleanup")["duplicates_folded"] == 0
     assert len(opened) == len(set(opened)) >= 24
 

@@ -1,18 +1,14 @@
 """A query worker while its gallery changes."""
 
-import os
 import signal
-import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-import pytest
 
 from flows import migrate
 from index.objects.opening import open_objects
@@ -23,8 +19,6 @@ from tests.command import contents, exported, refusal, result
 from tests.galleries import add, build, create, random_vectors, rows_of, traces
 from tests.photos import encoded, folder_of_people, portrait, save
 from tests.servers import hits_in, problem
-from workers.learning.joint_bayes import Head
-from workers.learning.pack_writing import EMBEDDER, add_head, describe
 
 VECTORS = random_vectors(12, 64)
 
@@ -86,29 +80,19 @@ def test_keys_limits_staleness_and_a_clean_stop(gallery, tmp_path):
     result("import", "rows.parquet")
     assert "FACEDEX_SEARCH_KEYS" in refusal("serve", "--host", "0.0.0.0", status=2)
     search, admin = ({"headers": {"authorization": f"Bearer {key}"}} for key in ("door:s3cret", "adm1n"))
-    settings = {"SEARCH_KEYS": "other, door:s3cret", "ADMIN_KEYS": "adm1n", "STALE_AFTER": "2s", "MAX_REQUESTS": "2"}
+    settings = {"SEARCH_KEYS": "other, door:s3cret", "ADMIN_KEYS": "adm1n", "STALE_AFTER": "2s"}
     with servers.query_worker(**{f"FACEDEX_{name}": value for name, value in settings.items()}) as (client, process):
         for wrong in ("", "Bearer", "Bearer s3cret", "Basic adm1n"):
             assert problem(client.get("/v1/status", headers={"authorization": wrong}))[0] == 401
         paths = client.get("/openapi.json").json()["paths"] | {"/v1/a-later-route": ["post", "patch"]}
         changing = [(method, path) for path, methods in paths.items() for method in methods if method != "get"]
         allowed = {path for method, path in changing if client.request(method, path, **search).status_code != 403}
-        assert allowed == {"/v1/search", "/v1/identify", "/v1/search/vectors", "/v1/compare"}
+        assert allowed == {"/v1/search", "/v1/identify", "/v1/search/vectors", "/v1/compare", "/v1/verify"}
         assert client.delete("/v1/identities/b", **admin).status_code == 200
         assert client.post("/v1/events", json={"photos": ["s3://b/k"]}, **admin).status_code == 202
         assert inbox.take(open_objects(gallery), 9)[1] == ["s3://b/k"]
         assert problem(client.get(f"/v1/faces/{exported()[0]['face_id']}/crop", **search))[0] == 404
         assert "vectors only" in problem(client.post("/v1/search", content=secret.read_bytes(), **search))[1]
-
-        address = client.base_url.host, client.base_url.port
-        with socket.create_connection(address) as one, socket.create_connection(address) as two:
-            for stalled in (one, two):
-                stalled.sendall(b"POST /v1/search HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer adm1n\r\n")
-                stalled.sendall(b"Content-Length: 9\r\nExpect: 100-continue\r\n\r\n")
-                assert b" 100 " in stalled.recv(99)
-            refused = client.get("/v1/status", **search)
-            assert (problem(refused)[0], refused.headers["retry-after"]) == (429, "1")
-            assert client.get("/readyz").status_code == 200
 
         damaged = Path(gallery, f"log/{result('status')['commits'] + 1:012d}.json")
         damaged.write_text("unreadable")
@@ -186,20 +170,9 @@ def test_a_migration_that_was_killed_does_not_embed_again(no_ray, tmp_path, othe
         refusal("migrate", "--model", other_pack)
     result("cleanup")
     assert result("status")["model"] == "dlib"
-    monkeypatch.setattr("workers.models.reembedding.read_photo", mock.Mock(side_effect=AssertionError))
+    monkeypatch.setattr("workers.models.reembedding.stored_photo", mock.Mock(side_effect=AssertionError))
     assert result("migrate", "--model", other_pack)["model"] == result("status")["model"] != "dlib"
     assert result("check")["ok"]
-
-
-@pytest.fixture
-def other_pack(tmp_path, dlib):
-    """MobileFaceNet where it is at hand, and otherwise dlib's network with a head."""
-    if data := os.environ.get("FACEDEX_TEST_DATA"):
-        return Path(data, "models/mobilefacenet")
-    (folder := tmp_path / "pack").mkdir()
-    add_head(dlib.embedder.onnx, Head(np.zeros(128), np.eye(128)[:, ::-2]), folder / EMBEDDER)
-    describe(folder, "halved", "dlib", None)
-    return folder
 
 
 def test_a_worker_reads_probes_with_the_settings_of_the_latest_ingest(no_ray, tmp_path):

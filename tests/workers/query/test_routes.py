@@ -1,7 +1,10 @@
 import base64
 import io
 import json
+import re
+import shutil
 import socket
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
@@ -10,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import yaml
 
 from index.gallery.audit import matched_since
 from index.objects.opening import open_objects
@@ -126,6 +130,22 @@ def test_faces_and_identities_can_be_looked_up(api, dlib):
         ("POST /v1/search?k=1001", {"content": PROBE}, 422, "k"),
         ("POST /v1/search", {"content": b"P5 20000 20000 255 "}, 413, "pixels"),
         ("POST /v1/search?identities=p1", {"content": PROBE}, 422, "Did you mean 'identity'"),
+        ("POST /v1/verify?identity=p1&identity=p2", {"content": PROBE}, 422, "one value"),
+        ("POST /v1/verify?identity=P2", {"content": PROBE}, 404, "Did you mean 'p2'"),
+        ("POST /v1/enrol?identity=%20", {"content": PROBE}, 400, "empty"),
+        ("GET /v1/identities?cursor=WzFd", {}, 400, "cursor"),
+        ("GET /v1/people?cursor=!", {}, 400, "cursor"),
+        ("GET /v1/photos?after=June", {}, 400, "2019-06"),
+        ("GET /v1/photos?person=P2", {}, 404, "Did you mean 'p2'"),
+        ("DELETE /v1/people/p2", {}, 409, "force=true"),
+        ("PATCH /v1/identities/p2", {"json": {}}, 400, "`metadata`"),
+        ("PATCH /v1/identities/p2", {"json": {"nmae": "x"}}, 422, "nmae"),
+        ("PATCH /v1/identities/p2", {"json": {"name": "p3"}}, 409, "force=true"),
+        ("PATCH /v1/identities/p2", {"json": {"name": "x", "metadata": {"a": "b" * 20_000}}}, 413, "16,384"),
+        ("PATCH /v1/identities/p2", {"json": {"metadata": {"a": json.loads("[" * 20 + "]" * 20)}}}, 413, "nested"),
+        ("PATCH /v1/identities/p2", {"json": {"metadata": {"a": "b" * 200_000}}}, 413, "limit"),
+        ("PATCH /v1/identities/nobody", {"json": {"metadata": {}}}, 404, "no identity"),
+        ("PATCH /v1/faces/0123", {"json": {"identity": "a", "not_person": "b"}}, 400, "either"),
         ("GET /v1/status?k=1", {}, 422, "It takes none"),
         ("POST /v1/search?identity=p1&identity=P2", {"content": PROBE}, 404, "Did you mean 'p2'"),
         ("POST /v1/search?prefix=/nowhere", {"content": PROBE}, 404, "No photo"),
@@ -186,11 +206,16 @@ def test_a_search_is_audited_and_measured_and_its_probe_is_kept_nowhere(api, ser
     assert [line["status"] for line in lines if line.get("request_id") == row["request"]] == [200]
     assert not any(b"secret" in data for data in contents(served.root).values())
     metrics = api.get("/metrics").text
+    rules = yaml.safe_load((Path(__file__).parents[3] / "deploy/alerts.yaml").read_text())["groups"][0]["rules"]
+    alerted = {name for rule in rules for name in re.findall(r"facedex_\w+", rule["expr"])}
+    assert alerted <= set(re.findall(r"^facedex_\w+", metrics, re.MULTILINE))
+    assert re.search(r'facedex_probes_total{outcome="match"} [1-9]', metrics)
     for expected in (
         'stage_seconds_count{stage="embed"}',
         "shards_loaded 1.0",
         "tail_faces 0.0",
         "snapshot_age_seconds",
+        "failed_photos 1.0",
     ):
         assert f"facedex_{expected}" in metrics
 
@@ -199,6 +224,7 @@ def test_looking_at_a_face_is_audited_and_does_not_count_as_seeing_the_person(ap
     face = api.get("/v1/identities/p3").json()["faces"][0]["face_id"]
     rejected = api.get("/v1/rejections/blurry").json()["faces"][0]["face_id"]
     routes = {f"faces/{face}": face, f"faces/{face}/crop": face, "identities/p3": face, "rejections/blurry": rejected}
+    routes |= dict.fromkeys([f"faces/{face}/photo", "identities", "people", "people/p3", "photos?person=p3"], face)
     asked = {api.get(f"/v1/{route}").headers["x-request-id"]: shown for route, shown in routes.items()}
 
     def audited():
@@ -211,9 +237,8 @@ def test_looking_at_a_face_is_audited_and_does_not_count_as_seeing_the_person(ap
 
 
 @pytest.mark.slow
-def test_schemathesis_finds_no_server_error(served):
-    """Erasures are sent too, but find nothing to erase."""
-    run = ["run", f"{served.url}/openapi.json", "--checks", "not_a_server_error,response_schema_conformance"]
+def test_schemathesis_finds_no_server_error(editable):
+    run = ["run", f"{editable.base_url}/openapi.json", "--checks", "not_a_server_error,response_schema_conformance"]
     flags = [
         "--phases",
         "examples,coverage,fuzzing",
@@ -227,4 +252,68 @@ def test_schemathesis_finds_no_server_error(served):
     with start(Path(sys.executable).with_name("schemathesis"), *run, *flags) as process:
         out = process.communicate()[0]
     assert process.returncode == 0, out
-    assert "/v1/search/vectors" in (served.root / "worker.log").read_text()
+    assert "/v1/search/vectors" in Path("worker.log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("route", "field", "count"),
+    [("identities", "identities", 4), ("people", "people", 4), ("photos", "photos", 11), ("identities/p1", "faces", 3)],
+)
+def test_pages_add_up_to_the_whole_list(api, route, field, count):
+    whole, pages = api.get(f"/v1/{route}").json(), [api.get(f"/v1/{route}?limit=2").json()]
+    while cursor := pages[-1]["next"]:
+        pages.append(api.get(f"/v1/{route}", params={"limit": 2, "cursor": cursor}).json())
+    assert (len(whole[field]), whole["next"], len(pages)) == (count, None, (count + 1) // 2)
+    assert [row for page in pages for row in page[field]] == whole[field]
+
+
+def test_people_and_photos_are_what_the_commands_give(api):
+    assert api.get("/v1/people").json() == result("people")
+    assert api.get("/v1/photos?person=p2").json() == result("photos", "--person", "p2")
+    (person,) = api.get("/v1/people?q=P2").json()["people"]
+    assert api.get(f"/v1/people/{person['person_id']}").json() == person
+    assert [each["identity"] for each in api.get("/v1/identities?q=IMG").json()["identities"]] == [HOSTILE]
+
+
+def test_a_long_search_gives_what_short_ones_give(api):
+    vectors = np.array([face["embedding"] for face in exported() if face["embedding"]])
+    short = api.post("/v1/search/vectors?k=3&per_identity=true", content=npy(vectors[:10])).json()["results"]
+    long = api.post("/v1/search/vectors?per_identity=true", json={"vectors": vectors[:10].tolist() * 70, "k": 3})
+    assert [each["query"] for each in long.json()["results"]] == [f"vectors[{row}]" for row in range(700)]
+
+    def faces(results):
+        return [[hit["face_id"] for hit in each["faces"][0]["hits"]] for each in results]
+
+    assert faces(long.json()["results"]) == faces(short) * 70
+
+
+@pytest.mark.parametrize("kind", ["crowd", "large"])
+def test_a_heavy_photo_gives_what_the_command_gives(api, kind):
+    placed = [(portrait(1 + at % 4, 1 + at // 4), (200 * (at % 5), 240 * (at // 5))) for at in range(15)]
+    data = encoded(scene((1000, 720), *placed)) if kind == "crowd" else encoded(scene((1700, 1400), placed[6]), "PNG")
+    Path("probe").write_bytes(data)
+    expected = result("search", "probe", "--k", 30)
+    assert len(expected["results"][0]["faces"]) == (15 if kind == "crowd" else 1)
+    assert api.post("/v1/search?k=30", files={"image": ("probe", data)}).json() == expected
+
+
+@pytest.mark.skipif(not shutil.which("openapi-python-client"), reason="needs openapi-python-client")
+def test_a_generated_client_enrols_searches_and_gets_crops(editable, monkeypatch):
+    Path("api.json").write_text(editable.get("/openapi.json").text)
+    generate = ["openapi-python-client", "generate", "--path", "api.json", "--meta", "none", "--output-path", "made"]
+    subprocess.run(generate, check=True, capture_output=True)
+    monkeypatch.syspath_prepend(Path.cwd())
+    from made import Client
+    from made.api.default import enrol, get_crop, list_identities
+    from made.api.search import search, search_vectors
+    from made.types import File
+
+    def file(data):
+        return File(io.BytesIO(data))
+
+    with Client(str(editable.base_url)) as client:
+        enrolled = enrol.sync(client=client, identity="new", body=file(encoded(portrait(9))))
+        crop = get_crop.sync(enrolled.face_id, client=client).payload.read()
+        assert search.sync(client=client, body=file(crop)).results[0].faces[0].hits[0].identity == "new"
+        assert len(search_vectors.sync(client=client, body=file(npy(np.ones((2, 128))))).results) == 2
+        assert list_identities.sync(client=client, q="new").total == 1
