@@ -37,8 +37,8 @@ class BuildPlan:
 
 def awaiting_templates(snapshot: Snapshot) -> list[Shard]:
     """The shards that were built before their faces were grouped, if those have been grouped since."""
-    release = snapshot.release
-    if not release.tuning or snapshot.grouped.covers < release.covers:
+    release, grouped = snapshot.release, snapshot.grouped.covers
+    if not release.tuning or (grouped < release.covers and snapshot.rows_since(grouped)):
         return []
     return [shard for shard in release.shards if shard.ungrouped or not shard.terms]
 

@@ -36,6 +36,7 @@ from workers.query.sockets import listening, port_errors, url_of
 _CONSOLE = Path(__file__).with_name("console")
 _CONSOLE_POLICY = {"Content-Security-Policy": "default-src 'self'; img-src 'self' blob: data:; form-action 'none'"}
 _SHUTDOWN_SECONDS = 20
+_OBJECTS_A_COLLECTION = 50_000  # more than one part of a long search makes, none of which needs collecting
 _SWITCH_SECONDS = 0.0005  # a request lets go of the interpreter often, and waits this long each time behind busy work
 
 
@@ -61,6 +62,7 @@ def serve(settings: Settings, announce: Callable[[str], None]) -> None:
         for handler in logging.getLogger("workers").handlers:
             handler.setFormatter(JsonLines())
         gc.freeze()
+        gc.set_threshold(_OBJECTS_A_COLLECTION)
         with port_errors(listener, settings.host, settings.port):
             listener.listen()
         announce(url_of(settings.host, settings.port))

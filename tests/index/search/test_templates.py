@@ -170,3 +170,16 @@ def test_relatives_that_a_sample_misses_raise_the_threshold_to_its_rate(gallery,
     group(objects)
     best = (families.strangers(4000) @ vectors.T).max(axis=1)
     assert 0.004 < np.mean(best >= result("status")["threshold"]) < 0.02
+
+
+def test_an_erased_person_with_many_faces_leaves_k_other_hits(gallery):
+    star = unit(0.83 * FACES.strangers(1) + 0.56 * Faces(DIMENSION, photos=1).block(7, 500)[1])
+    add(
+        objects := create(gallery, DIMENSION),
+        np.vstack([star, VECTORS[:4000]]),
+        identities=["star"] * 500 + [*PEOPLE[:4000]],
+    )
+    build(objects)
+    remove(objects, [f"/photos/{row}.jpg" for row in range(500)])
+    found = searcher(objects).nearest(star[:20], 10)
+    assert ((found.ranking.rows >= 0).all(), "star" in found.faces["identity"].to_pylist()) == (True, False)
