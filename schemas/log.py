@@ -81,6 +81,7 @@ class Shard(Record):
     codes: Blob | None = None  # None in a gallery small enough for exact search
     terms: Blob | None = None  # None there too, and in format 1
     imbalance: float = 1  # how many times more codes a search scans than if all lists were equal
+    templates: int = 0  # lone faces included; 0 where there are no codes, and in format 1
     ungrouped: int = 0  # faces that grouping had not reached when this was written
 
     @property

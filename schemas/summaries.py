@@ -188,7 +188,7 @@ class Plan(BaseModel):
 
     faces: int
     dimension: int
-    faces_a_template: float  # as in the gallery's index, or else as measured at four photos a person
+    faces_a_template: float  # as in the gallery's index, or else four
     lists: int
     code_bytes: int
     shards: int

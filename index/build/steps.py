@@ -17,7 +17,7 @@ from index.files import file_errors
 from index.objects.blobs import local_blob, scratch_for, store_blob, store_bytes, verified_blob
 from index.search.quantizer import Quantizer, train
 from index.search.shard import OpenShard, Stored, batches_in, verify, without_codes
-from index.search.sizing import lists_for
+from index.search.sizing import code_bytes_for, lists_for
 from index.tables import finished_steps
 from index.tables.keys import KEY_SPACE
 from index.tables.segments import file_name
@@ -31,6 +31,7 @@ _LEAST_TEMPLATES = 2000  # to train on; with fewer, the faces serve
 class _Codes(Record):
     codes: Blob
     imbalance: float
+    templates: int
 
 
 def largest(shards: Sequence[Shard]) -> Shard:
@@ -99,7 +100,9 @@ class Steps:
             in_all = len(templates) * len(shards)
             lists = lists_for(in_all, len(shards))
             is_lasting = len(shards) == 1 and 2 * shard.ungrouped < shard.faces
-            quantizer, spread = train(sample_of, in_all if is_lasting else 0, lists)
+            quantizer, spread = train(
+                sample_of, in_all if is_lasting else 0, lists, code_bytes_for(shard.faces, len(templates))
+            )
             with self._scratch() as folder:
                 quantizer.save(path := folder / "training")
                 blob = store_blob(self.view.objects, file_name(self.job, "training"), path)
@@ -116,8 +119,10 @@ class Steps:
 
         def make() -> _Codes:
             quantizer = Quantizer.load(verified_blob(objects, training.file))
-            data, spread = encoded(without_codes(objects, shard, self._dimension), quantizer)
-            return _Codes(codes=store_bytes(objects, file_name(self.job, "codes"), data), imbalance=spread)
+            opened = without_codes(objects, shard, self._dimension)
+            data, spread = encoded(opened, quantizer)
+            blob = store_bytes(objects, file_name(self.job, "codes"), data)
+            return _Codes(codes=blob, imbalance=spread, templates=len(opened.templates()))
 
         self.view.require_lease(self.job)
         inputs = f"codes of {shard.vectors.sha256} under {training.file.sha256}"

@@ -9,7 +9,7 @@ from typing import Any, Self
 import faiss
 import numpy as np
 
-from index.search.sizing import CODED_DIMENSIONS, FLAT_ASSIGNMENT_LISTS, SUBQUANTIZERS
+from index.search.sizing import CODED_DIMENSIONS, FLAT_ASSIGNMENT_LISTS, LONG_CODE
 from index.search.templates import sums_by, unit
 from schemas.arrays import Floats, Ints, Mask
 
@@ -40,6 +40,7 @@ class Quantizer:
     centroids: Floats  # (lists, coded), all of one length, so the inner product picks the nearest
     codebooks: Floats  # flat, as FAISS holds them
     remote: float = 0  # a face that scores less with its nearest centroid lies far from all of them
+    code_bytes: int = LONG_CODE
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -107,7 +108,9 @@ class Quantizer:
     def empty_codes(self) -> Any:
         """An index of 4-bit residual codes, in the plain layout that can be added to code by code."""
         lists, coded = self.centroids.shape
-        index = faiss.IndexIVFPQ(self.flat_index(), coded, lists, SUBQUANTIZERS, 4, faiss.METRIC_INNER_PRODUCT)
+        index = faiss.IndexIVFPQ(
+            self.flat_index(), coded, lists, 2 * int(self.code_bytes), 4, faiss.METRIC_INNER_PRODUCT
+        )
         faiss.copy_array_to_vector(self.codebooks, index.pq.centroids)
         index.is_trained = True
         return index
@@ -117,7 +120,9 @@ class Quantizer:
         return _assigner_for(self.centroids)
 
 
-def train(sample_of: Callable[[int], Iterable[Floats]], templates: int, lists: int) -> tuple[Quantizer, float]:
+def train(
+    sample_of: Callable[[int], Iterable[Floats]], templates: int, lists: int, code_bytes: int
+) -> tuple[Quantizer, float]:
     """Fit a quantizer, and return it with the lists' imbalance. `sample_of` yields about so many templates, in parts.
 
     `templates` counts those that the quantizer is for, or is 0 if it will soon be replaced.
@@ -155,11 +160,11 @@ def train(sample_of: Callable[[int], Iterable[Floats]], templates: int, lists: i
     # Residuals are smallest when the centroids are as long as their members' mean projection onto them.
     length = np.vecdot(some, centroids[nearest]).mean()
     centroids *= length
-    codec = faiss.ProductQuantizer(sample.shape[1], SUBQUANTIZERS, 4)
+    codec = faiss.ProductQuantizer(sample.shape[1], 2 * code_bytes, 4)
     codec.train(some - centroids[nearest])
     low, usual = np.quantile(length * unseen_scores, [0.16, 0.5])  # one standard deviation apart
     remote = float(usual - _REMOTE_SPREADS * (usual - low))
-    quantizer = Quantizer(mean, axes, centroids, faiss.vector_to_array(codec.centroids), remote)
+    quantizer = Quantizer(mean, axes, centroids, faiss.vector_to_array(codec.centroids), remote, code_bytes)
     return quantizer, imbalance(np.bincount(nearest, minlength=lists))
 
 

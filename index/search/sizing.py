@@ -6,9 +6,9 @@ from schemas.summaries import Plan
 
 EXACT_BELOW = 50_000  # faces
 
-# 32 sub-quantizers of 4 bits. Read as 16 of 8 bits, FAISS-GPU takes them at each of these dimensions.
-SUBQUANTIZERS = 32
-CODE_BYTES = SUBQUANTIZERS // 2
+# A code is two sub-quantizers of 4 bits a byte. Read as 8-bit ones, FAISS-GPU takes either size at each of these
+# dimensions. A mean of several photos lies so much nearer to a probe than one photo does that half the code finds it.
+SHORT_CODE, LONG_CODE = 16, 32  # bytes
 CODED_DIMENSIONS = (64, 128, 192, 256, 320, 384, 512)
 
 FLAT_ASSIGNMENT_LISTS = 4096  # above this, a face's list is found through an index of the centroids
@@ -23,7 +23,7 @@ _USABLE_MEMORY = 0.6  # the rest is for the tail, the networks and the page cach
 
 # Rates of one AMD EPYC (Zen 5) core in `python -m benchmarks.index`; they only feed the estimates.
 _BUILD_SECONDS_A_FACE, _BUILD_SECONDS_A_VALUE = 4e-5, 9e-8
-_SECONDS_A_QUERY, _SECONDS_A_CODE = 6e-5, 8e-10  # in each shard, and for each code that is scanned
+_SECONDS_A_QUERY, _SECONDS_A_BYTE = 6e-5, 5e-11  # in each shard, and for each byte of code that is scanned
 _EXACT_SECONDS_A_VALUE = 4e-11
 _SHARE_AT_1000_LISTS, _SHARE_FALL = 0.3, 0.25  # of the lists that a search scans, and the power by which that falls
 
@@ -48,9 +48,14 @@ def reach(lists: int) -> int:
     return max(min(_LEAST_REACH, lists // 2), math.ceil(lists / 16))
 
 
-def index_bytes(templates: int, lists: int, shards: int) -> int:
+def code_bytes_for(faces: int, templates: int) -> int:
+    return SHORT_CODE if faces >= 2 * templates else LONG_CODE
+
+
+def index_bytes(faces: int, templates: int, shards: int) -> int:
     """The memory that codes and ids take."""
-    return templates * (CODE_BYTES + _ID_BYTES) + lists * shards * CODE_BYTES * _BLOCK // 2
+    code = code_bytes_for(faces, templates)
+    return templates * (code + _ID_BYTES) + lists_for(templates, shards) * shards * code * _BLOCK // 2
 
 
 def fits(size: int, memory: int) -> bool:
@@ -66,16 +71,17 @@ def plan_for(
     The nodes also hold the index of the same faces before they are grouped, which has a code for each.
     """
     if not shard_size:
-        shard_size = min(shard_size_for(faces), int(_USABLE_MEMORY * memory / index_bytes(1, 0, 0) / 1.2))
+        shard_size = min(shard_size_for(faces), int(_USABLE_MEMORY * memory / (LONG_CODE + _ID_BYTES) / 1.2))
     shards, templates = math.ceil(faces / shard_size), math.ceil(faces / faces_a_template)
+    code = code_bytes_for(faces, templates)
     if is_exact(faces):
         lists, ram = 0, faces * dimension * 4
         ungrouped_ram, seconds = ram, faces * dimension * _EXACT_SECONDS_A_VALUE
     else:
         lists = lists_for(templates, shards)
-        ram, ungrouped_ram = index_bytes(templates, lists, shards), index_bytes(faces, lists_for(faces, shards), shards)
+        ram, ungrouped_ram = index_bytes(faces, templates, shards), index_bytes(faces, faces, shards)
         share = min(1.0, _SHARE_AT_1000_LISTS * (1000 / lists) ** _SHARE_FALL)
-        seconds = _SECONDS_A_QUERY * shards + share * templates * _SECONDS_A_CODE
+        seconds = _SECONDS_A_QUERY * shards + share * templates * code * _SECONDS_A_BYTE
     nodes = math.ceil(shards / max(1, int(_USABLE_MEMORY * memory / (ungrouped_ram / shards))))
     records = faces + (templates if templates < faces else 0)
     return Plan(
@@ -83,7 +89,7 @@ def plan_for(
         dimension=dimension,
         faces_a_template=round(faces_a_template, 1),
         lists=lists,
-        code_bytes=CODE_BYTES if lists else 0,
+        code_bytes=code if lists else 0,
         shards=shards,
         nodes=nodes,
         node_memory_bytes=memory,

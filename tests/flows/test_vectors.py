@@ -161,7 +161,7 @@ def test_the_flow_module_is_the_command(imported):
 
 
 def test_a_plan_needs_no_gallery(gallery):
-    assert result("reindex", "--plan", 10**9)["lists"] == 65_536
+    assert result("reindex", "--plan", 10**9)["lists"] == 20_345
     assert not Path(gallery).exists()
 
 

@@ -6,13 +6,13 @@ import psutil
 
 from index.log.commits import Log
 from index.objects.opening import open_gallery
-from index.search.sizing import index_bytes, plan_for
+from index.search.sizing import plan_for
 from schemas.errors import UsageError
 from schemas.settings import Settings
 from schemas.summaries import Plan
 
 _USUAL_DIMENSION = 512
-_USUAL_FACES_A_TEMPLATE = 3.6
+_USUAL_FACES_A_TEMPLATE = 4.0
 _MOST_FACES = 10**12
 
 
@@ -23,8 +23,11 @@ def sizing(faces: int, settings: Settings) -> Plan:
     snapshot = Log(open_gallery(settings)).latest()
     dimension = snapshot.recipe.dimension if snapshot else _USUAL_DIMENSION
     faces_a_template = _USUAL_FACES_A_TEMPLATE
-    if snapshot and snapshot.release.training and not any(shard.ungrouped for shard in snapshot.release.shards):
-        codes = sum(shard.memory for shard in snapshot.release.shards) / index_bytes(1, 0, 0)
-        faces_a_template = max(1, snapshot.release.faces / codes)
+    if (
+        grouped := [each for each in snapshot.release.shards if each.templates and not each.ungrouped]
+        if snapshot
+        else []
+    ):
+        faces_a_template = sum(each.faces for each in grouped) / sum(each.templates for each in grouped)
     node = psutil.virtual_memory().total, os.cpu_count() or 1
     return plan_for(faces, dimension, *node, settings.shard_size, faces_a_template)
