@@ -4,6 +4,7 @@ import shlex
 import shutil
 from datetime import date
 from pathlib import Path
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -282,7 +283,9 @@ def test_retention_says_which_grouped_faces_it_left(archive):
     result("label", "--person", first, "--as", "Ana")
     summary = result("cleanup", "--unseen-for", "0s")
     assert summary["identities_removed"] == 1
-    assert summary["people_left_unnamed"] == [{"person_id": first, "name": None, "faces": 5, "photos": 5}]
+    assert summary["people_left_unnamed"] == [
+        {"person_id": first, "name": None, "faces": 5, "photos": 5, "face_id": ANY}
+    ]
 
 
 def test_an_export_and_a_listing_warn_of_faces_that_wait_to_be_grouped(archive, monkeypatch):

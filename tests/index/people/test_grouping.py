@@ -123,7 +123,7 @@ def test_grouping_can_be_turned_off_and_cleanup_still_finds_copies(gallery, tmp_
     monkeypatch.setenv("FACEDEX_GROUPING", "off")
     assert result("import", vector_file(tmp_path / "v.parquet", vectors))["faces_grouped"] == 0
     assert result("cleanup")["duplicates_folded"] == 5
-    assert result("people") == {"total": 0, "people": [], "all_grouped": False}
+    assert result("people") == {"total": 0, "people": [], "all_grouped": False, "next": None}
     assert result("group")["faces_grouped"] == 400
     people = by_row(open_objects(gallery), len(vectors))
     assert people[-5:] == people[:5]
