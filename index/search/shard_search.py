@@ -122,13 +122,14 @@ def _ending_early(shard: OpenShard, asked: Asked, effort: Effort, dead: Ints) ->
 def _faces_of(
     shard: OpenShard, queries: Floats, candidates: Ints, effort: Effort, room: int, dead: Ints, allowed: Ints | None
 ) -> tuple[Ranking, Ints]:
-    """The best faces of each query's candidates, and how many of its candidates are near.
+    """The best faces of each query's candidates, and how many of its candidates are near faces.
 
     Every face of a template that may hold a match is scored. The best other templates add about `room` faces.
     """
     candidates = _once_each(candidates)  # a template can be in several lists
     scores, candidates = best(_scores(shard, queries, candidates), candidates, candidates.shape[1])
     is_open, is_face = scores >= effort.opening, candidates < shard.size
+    near_faces = ((scores >= effort.near) & is_face).sum(axis=1)
     parts = [Ranking(scores, shard.without(np.where(is_face, candidates, -1), dead, allowed))]
     if not is_face.all():
         firsts, counts = shard.spans(candidates)
@@ -143,7 +144,7 @@ def _faces_of(
     if len(parts) > 1:  # a face can be a candidate by itself and through its template
         lines, order = np.arange(len(rows))[:, None], np.argsort(rows, axis=1)
         scores, rows = scores[lines, order], _once_each(rows[lines, order])
-    return best(scores, rows, effort.k), (scores >= effort.near).sum(axis=1)
+    return best(scores, rows, effort.k), near_faces
 
 
 def _once_each(numbers: Ints) -> Ints:

@@ -25,6 +25,7 @@ _COMPRESSED = "photo", "identity", "label", "name", "version", "error", "serial"
 _TINY_FILE = 16  # rows, for which starting a compressor is not worth its time
 _READ_BYTES = 32 << 20  # of a file that are read at a time
 _CACHED_GROUPS = 16_384  # row groups whose footer metadata is cached, at a few kB each
+_GROUPS_A_FOOTER = 24  # a file's schema takes the memory of so many
 _CACHED_KEYS = 2 << 20
 FEW_KEYS = 128  # a look-up of so few is mostly answered from the cached keys
 
@@ -166,7 +167,7 @@ class _Footer(NamedTuple):
 
 
 @cached(
-    LRUCache(_CACHED_GROUPS, getsizeof=lambda footer: len(footer.lowest)),
+    LRUCache(_CACHED_GROUPS, getsizeof=lambda footer: len(footer.lowest) + _GROUPS_A_FOOTER),
     key=lambda _, file: file.sha256,
     lock=threading.Lock(),
 )
@@ -179,7 +180,7 @@ def _footer(objects: Objects, file: TableFile) -> _Footer:
 
 
 @cached(
-    LRUCache(_CACHED_KEYS, getsizeof=lambda keys: len(keys) + 64),
+    LRUCache(_CACHED_KEYS, getsizeof=lambda keys: len(keys) + 1024),
     key=lambda _, file, group: (file.sha256, group),
     lock=threading.Lock(),
 )

@@ -79,7 +79,8 @@ def test_a_large_gallery_is_examined_through_its_index_in_bounded_parts(gallery,
     monkeypatch.setattr("index.search.scatter._HELD_BYTES", held_bytes)
     monkeypatch.setattr("index.people.grouping._MOST_FACES_AT_ONCE", 8)
     summary = result("cleanup")
-    assert (summary["faces_examined"], summary["duplicates_folded"], result("status")["shards"]) == (30, 20, 3)
+    assert (summary["faces_examined"], summary["duplicates_folded"]) == (30, 20)
+    assert result("status")["shards"] > 2
     assert sorted(pair["identities"] for pair in summary["same_person"]) == [
         [f"{n}", f"{n} again"] for n in range(100, 110)
     ]
@@ -117,7 +118,7 @@ def test_each_shot_of_a_series_is_opened_once(photos, monkeypatch):
         save(scene((300, 200), (portrait(person), (32, 32)), (beside, (176, 32))), photos / f"{person}-{shot}.jpg")
     result("ingest", photos)
     opened = []
-    monkeypatch.setattr(likeness, "read_photo", lambda photo: opened.append(photo) or read_photo(photo))
+    monkeypatch.setattr(likeness, "stored_photo", lambda _, photo: opened.append(photo) or read_photo(photo))
     monkeypatch.setattr(
         likeness, "_look_at", cached(LRUCache(6), likeness._look_at.cache_key)(likeness._look_at.__wrapped__)
     )

@@ -57,14 +57,16 @@ def test_a_damaged_table_is_not_copied(gallery):
 
 def test_a_damaged_shard_that_a_killed_build_left_is_not_reused(indexed, gallery):
     def dying(function, tasks):
-        yield function(tasks[0])
-        if function.__name__ == "fill":
-            raise KeyboardInterrupt
+        for task in tasks:
+            yield function(task)
+            if function.__name__ == "fill":
+                raise KeyboardInterrupt
 
     before = set(Path(gallery).rglob("*.vectors"))
     with pytest.raises(KeyboardInterrupt):
         build(indexed, dying, full=True, shard_size=1500)
-    overwrite(*set(Path(gallery).rglob("*.vectors")) - before)
+    for path in set(Path(gallery).rglob("*.vectors")) - before:
+        overwrite(path)
     assert build(indexed, full=True, shard_size=1500).shards_reused == 0
     assert result("check")["ok"]
 
