@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -182,6 +183,10 @@ def _open_with_pillow(data: bytes) -> Image.Image:
             raise
         return _open_heif(data)
     image.decodermaxblock = _BLOCK_BYTES
+    if image.format == "AVIF":  # this plugin hands half of Pillow's pixel limit to its decoder, past the check above
+        avif: Any = image
+        get_frame = avif._decoder.get_frame
+        avif._decoder = SimpleNamespace(get_frame=lambda frame, _: get_frame(frame, MAX_PIXELS))
     return image
 
 

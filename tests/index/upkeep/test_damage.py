@@ -141,11 +141,11 @@ def test_a_long_read_keeps_its_files_through_a_cleanup(gallery, monkeypatch, com
 @pytest.mark.parametrize("room", [0, 60_000, 800_000])
 def test_on_a_full_disk_reindex_says_so_and_cleanup_makes_room(tmp_path, mount, monkeypatch, room):
     (disk := tmp_path / "disk").mkdir()
-    mount(disk, "12m")
+    mount(disk, "20m")
     monkeypatch.setenv("FACEDEX_GALLERY", str(disk / "gallery"))
     monkeypatch.setattr("index.search.sizing.EXACT_BELOW", 1000)
     add(objects := create(str(disk / "gallery"), 64), VECTORS)
-    for _ in range(4):
+    for _ in range(8):
         build(objects, full=True)
     with suppress(OSError), (disk / "filler").open("wb", buffering=0) as file:
         while file.write(bytes(4096)):

@@ -184,7 +184,8 @@ def test_the_default_pack_downloads_and_runs(hub, test_data, tmp_path, mobilefac
         test_data / "models/peers/mobilefacenet_sface_layout.onnx", folder / "face_recognition_sface_2021dec.onnx"
     )
     pack = find_pack("sface")
-    pipeline = Pipeline(replace(pack, embedder=replace(pack.embedder, sha256=None)), tmp_path)
+    embedder = replace(pack.embedder, sha256=file_digest(folder / pack.embedder.name))
+    pipeline = Pipeline(replace(pack, embedder=embedder), tmp_path)
 
     (ours,), (same_weights,) = (each.process([encoded(hopper())], Quality.OFF) for each in (pipeline, mobilefacenet))
     assert ours.vectors[0] @ same_weights.vectors[0] > 0.9999
