@@ -10,7 +10,7 @@ mated probes of one photo of each of its people.
 """
 
 import argparse
-import itertools
+import math
 import os
 import shutil
 import time
@@ -39,7 +39,7 @@ KINDS = {"four": Faces, "one": partial(Faces, photos=1), "archive": Archive, "st
 MATED = 5000
 K, ALL_MATCHES = 10, 100
 FPIR = 0.01
-PEERS = [  # {lists} has about 500 faces in a list
+PEERS = [  # {lists} is 2,048 at a million faces, and 8,192 at ten million
     "PCAR256,IVF{lists},PQ32x4fsr",
     "PCAR256,IVF{lists},PQ64x4fs",
     "PCAR256,IVF{lists},PQ32x4fs",
@@ -168,39 +168,43 @@ def half_precision(data):
 def measure_peer(layout, halves, data, truth, wanted, searcher):
     def build():
         codes = faiss.index_factory(halves.d, layout, faiss.METRIC_INNER_PRODUCT)
-        sample = np.random.default_rng(0).permutation(data.faces)[: 64 * faiss.extract_index_ivf(codes).nlist]
+        sample = np.random.default_rng(0).permutation(data.faces)[: 40 * faiss.extract_index_ivf(codes).nlist]
         codes.train(halves.reconstruct_batch(sample))
         for first in range(0, data.faces, 10 * BLOCK):
             codes.add(halves.reconstruct_n(first, min(10 * BLOCK, data.faces - first)))
         return codes
 
-    def agreement(probes):
+    def agreeing(probes, asked):
         lists.nprobe = probes
-        return np.mean(index.search(data.mated, K)[1][:, 0] == truth.rows[:, 0])
+        return index.search(data.mated[asked], K)[1][:, 0] == truth.rows[asked, 0]
+
+    def least_probes():
+        """And the agreement at them. A probe that agrees is taken to agree with more lists too, until the end."""
+        probes, missed = lists.nlist // 32, np.arange(len(data.mated))
+        while (
+            len(missed := missed[~agreeing(probes, missed)]) > (1 - wanted) * len(data.mated) and probes < lists.nlist
+        ):
+            probes = min(lists.nlist, math.ceil(1.04 * probes))
+        return probes, agreeing(probes, np.s_[:]).mean()
 
     codes, build_seconds = timed(build)
     index, lists, best = faiss.IndexRefine(codes, halves), faiss.extract_index_ivf(codes), (False, 0)
-    for index.k_factor in (2**power for power in itertools.count(1)):
-        low, high = lists.nlist // 32, lists.nlist
-        if agreement(high * 2 // 3) < wanted and index.k_factor < 256:
-            continue
-        while high > low * 1.05:
-            middle = round((low * high) ** 0.5)
-            low, high = (low, middle) if agreement(middle) >= wanted else (middle, high)
-        reached = agreement(high)
-        result = reached >= wanted, 1 / timed(index.search, data.queries, K)[1], high, index.k_factor, reached
-        if result < best:
+    queries = data.queries[: max(2000, 5_000_000_000 // data.faces)]
+    for index.k_factor in (2, 5, 12, 30):
+        probes, reached = least_probes()
+        result = reached >= wanted - 0.001, 1 / timed(index.search, queries, K)[1], probes, index.k_factor, reached
+        if result < best and best[0]:
             break
-        best = result
+        best = max(best, result) if result[0] else result
     _, _, lists.nprobe, index.k_factor, reached = best
-    pairs = [[timed(search, data.queries, K)[1] for search in (index.search, searcher.nearest)] for _ in range(3)]
+    pairs = [[timed(search, queries, K)[1] for search in (index.search, searcher.nearest)] for _ in range(3)]
     theirs, ours = np.min(pairs, axis=0)
     print(
         f"{layout},Refine(SQfp16): build {build_seconds:.0f} s, "
         f"nprobe {lists.nprobe}, {index.k_factor * K:.0f} refined, "
         f"agreement {reached:.2%}, "
-        f"{len(data.queries) / theirs:,.0f} queries/s; "
-        f"facedex beside it {len(data.queries) / ours:,.0f}, {theirs / ours:.2f}x",
+        f"{len(queries) / theirs:,.0f} queries/s; "
+        f"facedex beside it {len(queries) / ours:,.0f}, {theirs / ours:.2f}x",
         flush=True,
     )
 
@@ -223,7 +227,7 @@ def main():
     if not options.no_build:
         measure_growth(folder, data)
     if options.peers is not None:
-        halves, lists = half_precision(data), 1 << int(np.log2(options.faces / 384))
+        halves, lists = half_precision(data), 1 << int(np.log2(min(options.faces / 384, 4 * options.faces**0.5)))
         for layout in options.peers or PEERS:
             layout = layout.format(lists=lists, half=lists // 2, twice=2 * lists)
             measure_peer(layout, halves, data, truth, min(agreement, 0.995), searcher)

@@ -80,8 +80,7 @@ class Quantizer:
     def probe(self, projected: Floats, count: int, first: int = 0) -> tuple[Floats, Ints]:
         """The scores and numbers of the lists that each query scans. The `first` nearest come before the others."""
         if count <= _FEW_LISTS:
-            scores, lists = faiss.knn(projected, self.centroids, count, faiss.METRIC_INNER_PRODUCT)
-            return scores, lists
+            return _best_lists(self._assigner, projected, count)
         scores, lists = np.empty((len(projected), count), np.float32), np.empty((len(projected), count), np.int64)
         step = max(32, _SCORES_AT_ONCE // len(self.centroids))
         for at in range(0, len(projected), step):
@@ -205,12 +204,19 @@ def _assigner_for(centroids: Floats) -> Any:
     index = faiss.index_factory(coded, f"PQ{coded // 2}x4fs,RFlat", faiss.METRIC_INNER_PRODUCT)
     index.train(centroids)
     index.add(centroids)
-    index.k_factor = _LISTS_RESCORED
     return index
+
+
+def _best_lists(assigner: Any, projected: Floats, count: int) -> tuple[Floats, Ints]:
+    rescored = faiss.IndexRefineSearchParameters(k_factor=max(2, _LISTS_RESCORED / count))
+    scores, lists = assigner.search(
+        projected, count, params=rescored if isinstance(assigner, faiss.IndexRefine) else None
+    )
+    return scores, lists
 
 
 def _nearest(assigner: Any, projected: Floats) -> Ints:
     nearest = np.empty(len(projected), np.int64)
     for at in range(0, len(projected), 16384):
-        nearest[at : at + 16384] = assigner.search(projected[at : at + 16384], 1)[1][:, 0]
+        nearest[at : at + 16384] = _best_lists(assigner, projected[at : at + 16384], 1)[1][:, 0]
     return nearest

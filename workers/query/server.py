@@ -30,7 +30,7 @@ from workers.query.connections import Connection
 from workers.query.gate import Gate, JsonLines, error_response
 from workers.query.live import LiveGallery
 from workers.query.routes import ROUTERS
-from workers.query.routes.common import READS_ONLY
+from workers.query.routes.context import READS_ONLY
 from workers.query.sockets import listening, port_errors, url_of
 
 _CONSOLE = Path(__file__).with_name("console")

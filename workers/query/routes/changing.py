@@ -18,7 +18,7 @@ from schemas.errors import InputError, RefusedError, UnconfirmedError
 from schemas.results import Enrolment, Receipt
 from schemas.summaries import LabelSummary
 from workers.query import bodies
-from workers.query.routes.common import Named, faces_in, name_in, new_router, record, view_of, worker_of
+from workers.query.routes.context import Named, faces_in, name_in, new_router, record, view_of, worker_of
 from workers.service import erasing, labelling, looking_up
 from workers.service.enrolling import upload_of
 from workers.service.erasing import target_of

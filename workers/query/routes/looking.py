@@ -14,7 +14,7 @@ from index.tables.records import Row
 from schemas.api import MAX_LISTED, Face, FaceList, FailedPhotos, Identities, Identity
 from schemas.options import Failure, Rejection
 from schemas.summaries import People, Person, Photos, Status
-from workers.query.routes.common import new_router, record, view_of, worker_of
+from workers.query.routes.context import new_router, record, view_of, worker_of
 from workers.service import browsing, looking_up
 from workers.vision.decoding import heavy_memory
 

@@ -19,7 +19,7 @@ from schemas.settings import MAX_K
 from workers.query import bodies
 from workers.query.batching import Worker
 from workers.query.live import Serving
-from workers.query.routes.common import READS_ONLY, Named, faces_in, name_in, new_router, record, view_of, worker_of
+from workers.query.routes.context import READS_ONLY, Named, faces_in, name_in, new_router, record, view_of, worker_of
 from workers.service import enrolling, looking_up
 from workers.service.probes import compare_photos, main_vector, with_details
 from workers.service.searching import Asked, add_metadata, filter_of, require_known, vector_results

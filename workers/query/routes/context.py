@@ -1,4 +1,4 @@
-"""What the routes share."""
+"""What a route needs of its request: the worker, a view, the audit log, and its parameters checked."""
 
 from collections.abc import Iterable
 from typing import Annotated
