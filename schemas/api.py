@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from datetime import datetime
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, FailFast, Field
 
 from schemas.options import Rejection
 from schemas.results import MAX_COPIES, Copy
 from schemas.settings import MAX_K
+from schemas.summaries import LikelyMerge, Misfit, SamePerson
 
 MAX_BODY = 128 << 20
 MAX_ROWS = 10_000
@@ -101,7 +102,8 @@ class IdentityChange(BaseModel):
 class PersonChange(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    name: Name | None = Field(description="A name that exists merges the two. Null takes the name away.")
+    name: Name | None = Field(None, description="A name that exists merges the two. Null takes the name away.")
+    not_faces: list[str] = Field([], max_length=MAX_LISTED, description="Faces that do not show this person.")
 
 
 class FaceChange(BaseModel):
@@ -109,6 +111,47 @@ class FaceChange(BaseModel):
 
     identity: Name | None = Field(None, description="Null takes the label away.")
     not_person: Name | None = Field(None, description="The id or name of a person whom this face does not show.")
+
+
+class PhotoFace(Face):
+    person_id: str | None
+    person_name: str | None
+
+
+class PhotoDetails(BaseModel):
+    photo: str
+    taken: datetime | None
+    error: str | None
+    faces: list[PhotoFace]
+
+
+class Findings(BaseModel):
+    """One page of what waits to be settled. The three lists follow each other."""
+
+    total: int
+    same_person: list[SamePerson]
+    misfit_faces: list[Misfit]
+    likely_merges: list[LikelyMerge]
+    next: Cursor
+
+
+class JobRecord(BaseModel):
+    """What one job's commits did."""
+
+    time: datetime  # of the last
+    photos: int  # more or, below 0, fewer
+    faces: int
+    did: list[Literal["erased", "grouped", "indexed", "calibrated", "tidied", "edited"]]
+
+
+class Jobs(BaseModel):
+    jobs: list[JobRecord]
+    next: Cursor
+
+
+class Caller(BaseModel):
+    name: str
+    admin: bool
 
 
 class IgnoredPhoto(BaseModel):

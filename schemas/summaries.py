@@ -86,6 +86,7 @@ class ListedPhoto(BaseModel):
     photo: str
     taken: datetime | None  # the camera's local time
     face_ids: list[str] = []  # of the people who were asked for
+    labelled: bool = False  # a user has named all of those faces; otherwise they are guesses
 
 
 class Photos(BaseModel):
@@ -127,6 +128,7 @@ class Misfit(BaseModel):
 
 class SamePerson(BaseModel):
     identities: tuple[str, str]
+    faces: tuple[str, str]  # one of each
     score: float
 
 
@@ -221,6 +223,7 @@ class Status(Threshold):
     index: str
     recall: float | None  # of the best hit, against exact search
     match_recall: float | None  # of all matches
+    fpir: float  # the share of strangers that `threshold` lets match
     true_match_rate: float | None  # the share of searches for an enrolled person that should match
     failures: dict[str, int]
     rejections: dict[str, int]

@@ -110,6 +110,7 @@ class Lead(IntEnum):
     COPY = 0  # their vectors are close enough for copies
     RIVAL = 1  # they match, and have different identities
     MERGE = 2  # their groups fell just short of being joined
+    CONFIRMED = 3  # no pair: a user gave face `a` the label that it had. `b` is the serial of its row
 
 
 LEADS = pa.schema([*ADDRESS, ("kind", pa.int8()), ("a", pa.string()), ("b", pa.string()), ("score", pa.float32())])

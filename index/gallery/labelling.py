@@ -2,6 +2,7 @@
 
 import shlex
 from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,30 +14,38 @@ from index.sources.rules import redirect, rules_of
 from index.tables import copies
 from index.tables.draft import Draft
 from index.tables.job import Job
-from index.tables.keys import key_of, new_id
+from index.tables.keys import key_of, keys_of, new_id
 from index.tables.records import PhotoRecord, Row, rows_of
 from index.tables.segments import Edit
 from index.tables.view import View
 from schemas.arrays import Floats
 from schemas.errors import NotFoundError, UnconfirmedError, UsageError
 from schemas.summaries import LabelSummary, Rules
+from schemas.tables import LEADS, Lead, table_of
 
 _COMPARED = 500  # faces of each identity
 _WRONG_MERGES = 0.001  # the share of strangers who would pass for the same person
 
 
 def label_faces(job: Job, ids: list[str], name: str | None) -> LabelSummary:
-    """Give these faces and their copies the identity `name`. None takes their identity away."""
+    """Give these faces and their copies the identity `name`. None takes their identity away.
+
+    A face that has this identity already is confirmed in it, and review no longer doubts it.
+    """
 
     def plan(view: View) -> tuple[Edit, LabelSummary]:
         draft = Draft(view)
-        changed = 0
-        for record, face in _with_copies(draft, ids):
-            changed += face["identity"] != name
+        faces = _with_copies(draft, ids)
+        confirmed = {face["face_id"]: str(face["serial"]) for _, face in faces if name and face["identity"] == name}
+        changed = sum(face["identity"] != name for _, face in faces)
+        for record, face in faces:
             record.name(face, name)
             if not name and (member := face.get("member")):
                 face["member"] = {**member, "vouched": False}
-        return draft.edit(), LabelSummary(identity=name, faces_labelled=changed)
+        edit, kinds = draft.edit(), np.full(len(confirmed), Lead.CONFIRMED, np.int8)
+        leads = {"key": keys_of(confirmed), "kind": kinds, "a": list(confirmed), "b": list(confirmed.values())}
+        edit = replace(edit, added={**edit.added, "leads": table_of(LEADS, leads)})
+        return edit, LabelSummary(identity=name, faces_labelled=changed)
 
     summary = job.apply(plan)
     settle_labels(job, ids)

@@ -37,6 +37,7 @@ def gallery_status(view: View, fpir: float) -> Status:
         index=release.kind,
         recall=release.tuning.recall if release.tuning else None,
         match_recall=release.tuning.match_recall if release.tuning else None,
+        fpir=fpir,
         true_match_rate=true_match_rate(snapshot, threshold.threshold),
         failures=snapshot.counted("failed"),
         rejections=snapshot.counted("rejected"),

@@ -1,12 +1,15 @@
 """Listing people, and photos by the faces in them, their date and their path."""
 
 import itertools
+import threading
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from cachetools import LRUCache, cached
 
 from index.people.roll import stored_people
 from index.search.filters import under_any
@@ -44,7 +47,7 @@ def list_people(
     """Most photographed first. With a limit, memory does not grow with the gallery."""
     files, page = view.snapshot.table("rosters"), Page(_MOST_PHOTOGRAPHED, limit, cursor)
     for keys in key_ranges(1 + sum(file.rows for file in files) // _ROWS_AT_ONCE) if files else ():
-        people = containing(_counted(view.between(files, keys, _ROSTER)), "name", part_of_name)
+        people = containing(_people_between(view, keys), "name", part_of_name)
         page.add(kept(people, nulls(people, "name")) if unnamed else people)
     return People(total=page.total, people=_records(page.rows), all_grouped=all_grouped(view), next=page.next)
 
@@ -86,7 +89,14 @@ def list_photos(
     by_photo = defaultdict(list)
     for face in sorted({face for faces in showing for face in faces}):
         by_photo[photo_key(face)].append(face)
-    photos = [ListedPhoto(**row, face_ids=by_photo[row["key"]]) for row in page.rows]
+    keys = np.array([row["key"] for row in page.rows if showing], np.int64)
+    members = view.lookup("members", keys, ["face_id", "name", "vouched"]).to_pylist()
+    asked = [member for member in members if member["face_id"] in by_photo[member["key"]]]
+    guesses = {member["key"] for member in asked if member["vouched"] or not member["name"]}
+    photos = [
+        ListedPhoto(**row, face_ids=by_photo[row["key"]], labelled=bool(showing) and row["key"] not in guesses)
+        for row in page.rows
+    ]
     return Photos(photos=photos, undated=undated, all_grouped=all_grouped(view), next=page.next)
 
 
@@ -104,6 +114,12 @@ def require_prefix(view: View, spellings: Sequence[str]) -> None:
         f"One starts with {min(starts)!r}." if starts else ""
     )
     raise NotFoundError(f"No photo of the gallery starts with {spellings[0]!r}. {advice}".strip())
+
+
+@cached(LRUCache(1), lambda view, keys: (view.snapshot.files, keys), threading.Lock())
+def _people_between(view: View, keys: range) -> pa.Table:
+    """The last is kept, for a user who turns pages or types a name."""
+    return _counted(view.between(view.snapshot.table("rosters"), keys, _ROSTER))
 
 
 def _counted(rosters: pa.Table) -> pa.Table:

@@ -12,7 +12,7 @@ from index.tables.records import Row
 from index.text import composed
 from schemas.errors import InputError
 
-_BAD_CURSOR = "This cursor is not from this list. Send the `next` of its last page, or none to start."
+BAD_CURSOR = "This cursor is not from this list. Send the `next` of its last page, or none to start."
 
 
 class Page:
@@ -25,7 +25,7 @@ class Page:
         try:
             self._last = json.loads(base64.urlsafe_b64decode(f"{cursor}==")) if cursor else None
         except ValueError, RecursionError:
-            raise InputError(_BAD_CURSOR) from None
+            raise InputError(BAD_CURSOR) from None
 
     def add(self, rows: pa.Table) -> None:
         self.total += len(rows)
@@ -55,7 +55,7 @@ class Page:
                 is_past |= is_level & (field > value if direction == "ascending" else field < value)
                 is_level &= field == value
         except ValueError, TypeError, OverflowError:
-            raise InputError(_BAD_CURSOR) from None
+            raise InputError(BAD_CURSOR) from None
         return rows.filter(is_past)
 
 

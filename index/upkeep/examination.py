@@ -1,6 +1,6 @@
 """Following up the leads that grouping has left, and the labels that are new since the last cleanup."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 import numpy as np
@@ -20,7 +20,7 @@ from index.upkeep.duplicates import SamePicture, fold, in_series
 from index.upkeep.review import Review
 from index.upkeep.suggestions import likely_merges
 from schemas.log import Change, Examined, Snapshot
-from schemas.summaries import CleanupSummary
+from schemas.summaries import CleanupSummary, LikelyMerge, Misfit, SamePerson
 from schemas.tables import LEADS, Lead
 
 _MOST_FACES = 4_000_000  # in one run
@@ -46,14 +46,9 @@ def examine(job: Job, run: MapFunction, same_picture: SamePicture, summary: Clea
         job.refresh()
         view = job.view
 
-    leads = pa.concat_tables([LEADS.empty_table(), *view.scan("leads", LEADS.names)])
-    copies, rivals, merges = (kept(leads, ints(leads, "kind") == kind) for kind in (Lead.COPY, Lead.RIVAL, Lead.MERGE))
-    review = Review(view, Matcher.of(view), rivals)
-    for names in in_parts(identities, _IDENTITIES_AT_ONCE):
-        for part in in_parts_of(names, view.link_counts(names), faces_at_once(view.snapshot) // 2):
-            review.look_at(part)
-    summary.misfit_faces = sorted(review.misfits, key=lambda misfit: (misfit.suggested is None, misfit.score))
-    summary.same_person = sorted(review.pairs.values(), key=lambda pair: -pair.score)
+    copies, rivals, merges, confirmed = _leads(view)
+    review = _reviewed(view, identities, rivals, confirmed)
+    summary.misfit_faces, summary.same_person = review.findings()
     summary.likely_merges, open_merges = likely_merges(view, merges)
     for pairs in _in_commits(in_series(copies)):
         summary.duplicates_folded += job.apply(partial(fold, pairs, same_picture))
@@ -73,6 +68,27 @@ def examine(job: Job, run: MapFunction, same_picture: SamePicture, summary: Clea
         spent.append(kept(rivals, ~review.used_leads))
     if sum(map(len, spent)):
         job.apply(partial(_without, pa.concat_tables(spent)))
+
+
+def open_findings(view: View) -> tuple[list[LikelyMerge], list[Misfit], list[SamePerson]]:
+    """What grouping and the last cleanup have left for a user to settle, less what has been settled since."""
+    _, rivals, merges, confirmed = _leads(view)
+    review = _reviewed(view, set(_doubted_identities(view)), rivals, confirmed)
+    return likely_merges(view, merges)[0], *review.findings()
+
+
+def _leads(view: View) -> list[pa.Table]:
+    """The leads of each kind."""
+    leads = pa.concat_tables([LEADS.empty_table(), *view.scan("leads", LEADS.names)])
+    return [kept(leads, ints(leads, "kind") == kind) for kind in Lead]
+
+
+def _reviewed(view: View, identities: Iterable[str], rivals: pa.Table, confirmed: pa.Table) -> Review:
+    review = Review(view, Matcher.of(view), rivals, confirmed)
+    for names in in_parts(identities, _IDENTITIES_AT_ONCE):
+        for part in in_parts_of(names, view.link_counts(names), faces_at_once(view.snapshot) // 2):
+            review.look_at(part)
+    return review
 
 
 def _store_missing_leads(job: Job, run: MapFunction, since: int, until: int) -> bool:

@@ -3,18 +3,13 @@
 import hashlib
 import hmac
 import ipaddress
-from typing import NamedTuple
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 
+from schemas.api import Caller
 from schemas.errors import UsageError
 from schemas.settings import Settings
-
-
-class Caller(NamedTuple):
-    name: str
-    admin: bool
 
 
 class Access:
@@ -24,7 +19,7 @@ class Access:
             for number, key in enumerate(filter(None, map(str.strip, keys.get_secret_value().split(","))), 1):
                 name, colon, _ = key.partition(":")
                 self._keys.append(
-                    (_digest(key.encode()), Caller(name if colon else f"{role}-{number}", role == "admin"))
+                    (_digest(key.encode()), Caller(name=name if colon else f"{role}-{number}", admin=role == "admin"))
                 )
         if not self._keys and not is_loopback(settings.host):
             raise UsageError(
@@ -36,9 +31,9 @@ class Access:
         """`guarded` is false for the pages and probes, which hold nothing of the gallery."""
         if not self._keys:
             _require_local(headers, guarded)
-            return Caller("local", admin=True)
+            return Caller(name="local", admin=True)
         if not guarded:
-            return Caller("", admin=False)
+            return Caller(name="", admin=False)
         scheme, _, key = headers.get("authorization", "").partition(" ")
         offered = _digest(key.strip().encode("latin-1"))
         callers = [caller for digest, caller in self._keys if hmac.compare_digest(digest, offered)]

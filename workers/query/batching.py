@@ -17,6 +17,7 @@ from index.gallery.status import gallery_status
 from index.gallery.uploads import Upload
 from index.search.searcher import Searcher
 from index.tables.view import View
+from index.upkeep.examination import open_findings
 from schemas.arrays import Floats
 from schemas.errors import FacedexError, InputError, NotFoundError, PhotoError, UnavailableError
 from schemas.results import Enrolment, FaceResult, Receipt
@@ -63,6 +64,7 @@ class Worker:
         self.metrics = Metrics(gallery)
         self.heavy, self.pictures = HeavyWork(), asyncio.Semaphore(_PICTURES_AT_ONCE)
         self.status = _ForEachCommit(partial(gallery_status, fpir=settings.fpir))
+        self.findings = _ForEachCommit(open_findings)
         self.identity_counts = _ForEachCommit(identity_counts)
         self._photos = Lane(self._embed, _PHOTOS_AT_ONCE)
         self._searches = Lane(self._search, _QUERIES_AT_ONCE)

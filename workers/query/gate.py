@@ -102,7 +102,8 @@ class Gate:
         try:
             method, path = scope["method"], scope["path"]
             reads = method in ("GET", "HEAD") or (method == "POST" and path in self._reading_posts)
-            state["key"] = self._access.admit(Headers(scope=scope), guarded, changes=not reads).name
+            caller = self._access.admit(Headers(scope=scope), guarded, changes=not reads)
+            state.update(caller=caller, key=caller.name)
             await (
                 self._within_limits(scope, receive, stamped, reads) if guarded else self._app(scope, receive, stamped)
             )

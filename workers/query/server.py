@@ -1,8 +1,11 @@
 """The query worker: its application, and running it."""
 
+import ctypes
 import gc
 import logging
 import sys
+import threading
+import time
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
@@ -36,6 +39,7 @@ from workers.query.sockets import listening, port_errors, url_of
 _CONSOLE = Path(__file__).with_name("console")
 _CONSOLE_POLICY = {"Content-Security-Policy": "default-src 'self'; img-src 'self' blob: data:; form-action 'none'"}
 _SHUTDOWN_SECONDS = 20
+_TRIM_SECONDS = 5
 _OBJECTS_A_COLLECTION = 50_000  # more than one part of a long search makes, none of which needs collecting
 _SWITCH_SECONDS = 0.0005  # a request lets go of the interpreter often, and waits this long each time behind busy work
 
@@ -62,6 +66,7 @@ def serve(settings: Settings, announce: Callable[[str], None]) -> None:
         for handler in logging.getLogger("workers").handlers:
             handler.setFormatter(JsonLines())
         gc.freeze()
+        threading.Thread(target=_keep_trimming, daemon=True).start()
         gc.set_threshold(_OBJECTS_A_COLLECTION)
         with port_errors(listener, settings.host, settings.port):
             listener.listen()
@@ -69,6 +74,14 @@ def serve(settings: Settings, announce: Callable[[str], None]) -> None:
         sys.setswitchinterval(_SWITCH_SECONDS)
         with worker.running():
             uvicorn.Server(config).run([listener])
+
+
+def _keep_trimming() -> None:
+    """glibc keeps what large requests have freed, in an arena for each thread, until it is asked to give that back."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        while True:
+            time.sleep(_TRIM_SECONDS)
+            trim(0)
 
 
 def application(worker: Worker) -> FastAPI:

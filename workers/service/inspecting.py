@@ -3,15 +3,19 @@
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pyarrow as pa
+
 from index.gallery.exporting import export_table
 from index.gallery.status import gallery_status
 from index.objects.opening import open_gallery
 from index.sources.labels import identity_name
 from index.sources.vanished import vanished_folders
+from index.tables.paging import Page
 from index.tables.view import View
+from schemas.api import Findings
 from schemas.log import TableName
 from schemas.settings import Settings
-from schemas.summaries import CheckSummary, ExportSummary, Status
+from schemas.summaries import CheckSummary, ExportSummary, LikelyMerge, Misfit, SamePerson, Status
 
 
 def status(settings: Settings) -> Status:
@@ -29,3 +33,32 @@ def check(settings: Settings) -> CheckSummary:
 
     with ThreadPoolExecutor() as threads:
         return check_gallery(open_gallery(settings), threads.map)
+
+
+def findings_page(
+    findings: tuple[list[LikelyMerge], list[Misfit], list[SamePerson]], limit: int, cursor: str | None
+) -> tuple[Findings, list[str]]:
+    """A page of the findings, and the faces that it shows."""
+    merges, misfits, pairs = findings
+    listed: list[SamePerson | Misfit | LikelyMerge] = [*pairs, *misfits, *merges]
+    faces = [[each.face_id] if isinstance(each, Misfit) else list(each.faces) for each in listed]
+    columns = {
+        "kind": pa.array([0] * len(pairs) + [1] * len(misfits) + [2] * len(merges), pa.int64()),
+        # The surest first: for a misfit, that is the lowest score.
+        "doubt": pa.array(
+            [round(1000 * each.score) * (1 if isinstance(each, Misfit) else -1) for each in listed], pa.int64()
+        ),
+        "faces": pa.array(map("".join, faces), pa.string()),
+        "place": pa.array(range(len(listed)), pa.int64()),
+    }
+    page = Page([(name, "ascending") for name in ("kind", "doubt", "faces")], limit, cursor)
+    page.add(pa.table(columns))
+    shown = [listed[row["place"]] for row in page.rows]
+    found = Findings(
+        total=page.total,
+        same_person=[each for each in shown if isinstance(each, SamePerson)],
+        misfit_faces=[each for each in shown if isinstance(each, Misfit)],
+        likely_merges=[each for each in shown if isinstance(each, LikelyMerge)],
+        next=page.next,
+    )
+    return found, [face for row in page.rows for face in faces[row["place"]]]

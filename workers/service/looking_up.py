@@ -1,32 +1,35 @@
-"""Looking up faces, identities and failures for the API."""
-
-import io
-from collections.abc import Callable
+"""Looking up faces, photos, identities and failures for the API."""
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from PIL import Image
 
 from index.gallery.metadata import metadata_of
 from index.people.finding import no_identity
 from index.sources.photo_files import stored_photo
+from index.tables.directory import Directory
 from index.tables.draft import Draft
 from index.tables.keys import content_hash
 from index.tables.paging import Page, containing
-from index.tables.records import PhotoRecord, Row, page_index
+from index.tables.records import PhotoRecord, Row
 from index.tables.view import View
-from schemas.api import Face, FaceList, FailedPhoto, FailedPhotos, Identities, Identity, ListedIdentity
-from schemas.arrays import Pixels
-from schemas.errors import NotFoundError, PhotoError
+from index.text import accent_forms
+from schemas.api import (
+    Face,
+    FaceList,
+    FailedPhoto,
+    FailedPhotos,
+    Identities,
+    Identity,
+    ListedIdentity,
+    PhotoDetails,
+    PhotoFace,
+)
+from schemas.errors import NotFoundError
 from schemas.options import Failure, Rejection
 from schemas.tables import FACES
-from workers.vision.geometry import box_transforms, squared
-from workers.vision.photo import Photo
-from workers.vision.turning import tilts
+from workers.service.searching import stored_spellings
 
-PHOTO_SIDE = 1600  # at most
-_CROP_SIDE, _CROP_MARGIN = 160, 1.3
 _BY_ID = [("face_id", "ascending")]
 _SHOWN = [name for name in Face.model_fields if name != "copy_count"]
 
@@ -38,34 +41,35 @@ def stored_face(view: View, face_id: str) -> tuple[PhotoRecord, Row]:
     raise NotFoundError("The gallery has no such face.")
 
 
-def source_of(view: View, face_id: str) -> tuple[bytes, Row]:
-    """The bytes of a face's photo, and the face. An imported row can name any path, so only hashed bytes are given."""
-    record, face = stored_face(view, face_id)
-    data = stored_photo(view, record.photo) if record.row["content"] and face["box"] else None
+def stored_record(view: View, uri: str) -> PhotoRecord:
+    draft = Draft(view)
+    for spelling in stored_spellings(uri):
+        for form in accent_forms(spelling):
+            if record := draft.record(form):
+                return record
+    raise NotFoundError("The gallery has no such photo.")
+
+
+def bytes_of(view: View, record: PhotoRecord) -> bytes:
+    """An imported row can name any path, so only bytes that an ingest or an enrolment has hashed are given."""
+    data = stored_photo(view, record.photo) if record.row["content"] else None
     if not isinstance(data, bytes) or content_hash(data) != record.row["content"]:
-        raise NotFoundError("This face was imported, or its photo has changed or cannot be read from here.")
-    return data, face
+        raise NotFoundError("This photo was imported, has changed, or cannot be read from here.")
+    return data
 
 
-def crop_of(data: bytes, face: Row) -> bytes:
-    """A JPEG of the face, turned upright."""
-    (matrix,) = box_transforms(squared(np.array([face["box"]], np.float32), _CROP_MARGIN), _CROP_SIDE)
-    (tilt,) = tilts(np.reshape(face["landmarks"], (1, 5, 2)))
-    return _jpeg(data, face, lambda photo: np.rot90(photo.warp(matrix, _CROP_SIDE), round(tilt / 90)))
+def source_of(view: View, face_id: str) -> tuple[bytes, Row]:
+    """The bytes of a face's photo, and the face."""
+    record, face = stored_face(view, face_id)
+    if not face["box"]:
+        raise NotFoundError("This face was imported, so its place in a photo is not known.")
+    return bytes_of(view, record), face
 
 
-def whole_photo_of(data: bytes, face: Row) -> bytes:
-    """A JPEG of the face's page, as its orientation tag shows it and with no metadata."""
-    return _jpeg(data, face, lambda photo: photo.scaled(min(1, PHOTO_SIDE / photo.long_side)))
-
-
-def _jpeg(data: bytes, face: Row, pixels_of: Callable[[Photo], Pixels]) -> bytes:
-    try:
-        pixels = pixels_of(Photo(data, page_index(face)))
-    except PhotoError as error:
-        raise NotFoundError(f"This face's photo cannot be decoded ({error}).") from None
-    Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=85)
-    return file.getvalue()
+def details_of(record: PhotoRecord, directory: Directory) -> PhotoDetails:
+    people = zip(record.faces, *directory.of([face["face_id"] for face in record.faces]), strict=True)
+    faces = [PhotoFace.of({**face, "person_id": person, "person_name": name}) for face, person, name in people]
+    return PhotoDetails(photo=record.photo, taken=record.row["taken"], error=record.row["error"], faces=faces)
 
 
 def identity_of(view: View, name: str, limit: int, cursor: str | None) -> Identity:

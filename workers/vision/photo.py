@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Protocol
 
 import cv2
@@ -11,7 +12,15 @@ from PIL import ExifTags, Image, ImageOps
 from schemas.arrays import Floats, Pixels
 from schemas.errors import PhotoError
 from schemas.options import Failure
-from workers.vision.decoding import as_rgb, decoding, later_frames, later_pages, open_image, with_end_marker
+from workers.vision.decoding import (
+    as_rgb,
+    decoding,
+    later_frames,
+    later_pages,
+    open_header,
+    open_image,
+    with_end_marker,
+)
 
 _JPEG_REDUCTION = 8  # the most that libjpeg shrinks while decoding
 _DECODED_WHOLE = 1_500_000  # pixels; the faces of a smaller photo will need its full resolution anyway
@@ -44,6 +53,10 @@ class Photo:
         self.size = (0, 0)  # width and height, known once pixels have been asked for
         self._mips: dict[int, Pixels] = {}
         self._reduction = math.inf  # of `_image`
+
+    @cached_property
+    def colour_profile(self) -> bytes | None:
+        return getattr(open_header(self._data), "info", {}).get("icc_profile")
 
     def later_pages(self) -> Iterator["Photo"]:
         """The other pages of a document."""

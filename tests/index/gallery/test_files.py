@@ -12,7 +12,8 @@ from schemas import tables
 from tests.command import exported, hits, refusal, result
 from tests.galleries import view_of
 from tests.photos import encoded, portrait, save, scene
-from workers.service.looking_up import crop_of, source_of
+from workers.service.looking_up import source_of
+from workers.service.pictures import crop_of
 
 
 def test_faces_in_the_same_place_on_two_pages_stay_apart(photos, gallery):
@@ -22,7 +23,7 @@ def test_faces_in_the_same_place_on_two_pages_stay_apart(photos, gallery):
     faces = {face["page"]: face for face in exported() if face["photo"].endswith(".tif")}
     assert sorted(faces) == [2, 3, 4]
     for page, person in ((2, 7), (3, 8)):
-        Path("crop.jpg").write_bytes(crop_of(*source_of(view_of(open_objects(gallery)), faces[page]["face_id"])))
+        Path("crop.jpg").write_bytes(crop_of(*source_of(view_of(open_objects(gallery)), faces[page]["face_id"])).jpeg)
         assert hits("crop.jpg")[0]["face_id"] == faces[page]["face_id"]
         crop, upright = (
             np.asarray(i.convert("L").resize((8, 8)), float) for i in (Image.open("crop.jpg"), portrait(person))

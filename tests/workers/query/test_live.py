@@ -87,7 +87,14 @@ def test_keys_limits_staleness_and_a_clean_stop(gallery, tmp_path):
         paths = client.get("/openapi.json").json()["paths"] | {"/v1/a-later-route": ["post", "patch"]}
         changing = [(method, path) for path, methods in paths.items() for method in methods if method != "get"]
         allowed = {path for method, path in changing if client.request(method, path, **search).status_code != 403}
-        assert allowed == {"/v1/search", "/v1/identify", "/v1/search/vectors", "/v1/compare", "/v1/verify"}
+        assert allowed == {
+            "/v1/search",
+            "/v1/identify",
+            "/v1/search/vectors",
+            "/v1/compare",
+            "/v1/verify",
+            "/v1/preview",
+        }
         assert client.delete("/v1/identities/b", **admin).status_code == 200
         assert client.post("/v1/events", json={"photos": ["s3://b/k"]}, **admin).status_code == 202
         assert inbox.take(open_objects(gallery), 9)[1] == ["s3://b/k"]

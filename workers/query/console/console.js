@@ -1,129 +1,100 @@
-// Names and paths only ever become text nodes.
-const byId = (id) => document.getElementById(id);
-let photo = null;
-let searches = 0; // so that a slow answer cannot replace a newer one
+// The console's frame: signing in, and showing the view that the address names.
 
-function element(tag, properties, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children.filter((child) => child !== null));
-  return made;
-}
+import { ApiError, ask } from "./api.js";
+import { address, button, element, fill, form } from "./dom.js";
+import { Notice } from "./parts.js";
+import { enrolView } from "./views/enrol.js";
+import { galleryView } from "./views/gallery.js";
+import { peopleView } from "./views/people.js";
+import { personView } from "./views/person.js";
+import { photoView } from "./views/photo.js";
+import { reviewView } from "./views/review.js";
+import { searchView } from "./views/search.js";
 
-async function api(path, options = {}) {
-  const key = sessionStorage.getItem("key");
-  const reply = await fetch(`v1/${path}`, { ...options, headers: key ? { Authorization: `Bearer ${key}` } : {} });
-  if (reply.status === 401) byId("login").hidden = false;
-  if (!reply.ok) throw new Error((await reply.json()).error.message);
-  return reply;
-}
-
-const json = async (path, options) => (await api(path, options)).json();
-const reported = (work) => (...values) => work(...values).catch((error) => (byId("message").textContent = error.message));
-const spaced = (reason) => reason.replaceAll("_", " ");
-
-function thumbnail(face) {
-  const image = element("img", { alt: "", onload: () => URL.revokeObjectURL(image.src) });
-  api(`faces/${face.face_id}/crop`)
-    .then(async (reply) => (image.src = URL.createObjectURL(await reply.blob())))
-    .catch((error) => (image.title = error.message));
-  return image;
-}
-
-function path(uri) {
-  return element("small", { title: uri }, uri.split("/").slice(-2).join("/"));
-}
-
-function showHits(face) {
-  const matches = face.hits.filter((hit) => hit.match).length;
-  const fault = face.rejected ? ` This face is poor (${spaced(face.rejected)}).` : "";
-  byId("verdict").textContent =
-    (face.unreadable && !matches
-      ? "This face is too poor to match anyone."
-      : `At or above the threshold of ${face.threshold.toFixed(3)}: ${matches || "none"}.${fault}`) +
-    (matches ? " A match is a lead for a person to check." : "");
-  byId("hits").replaceChildren(
-    ...face.hits.map((hit) =>
-      element(
-        "li",
-        { className: hit.match ? "match" : "" },
-        thumbnail(hit),
-        element("b", {}, `${hit.score.toFixed(3)} ${hit.match ? "match" : "no match"}`),
-        element("span", {}, hit.identity ?? (hit.person_name ? `${hit.person_name}?` : "unlabelled")),
-        path(hit.photo),
-        hit.copies ? element("small", {}, `and ${hit.copy_count} more of the same picture`) : null,
-      ),
-    ),
-  );
-}
-
-async function showProbe(file, faces) {
-  const image = element("img", { src: URL.createObjectURL(file), alt: "The photo that was searched" });
-  // A browser cannot draw every format that the worker reads. The faces are then plain buttons.
-  const shown = await image.decode().then(() => true, () => false);
-  URL.revokeObjectURL(image.src);
-  const buttons = faces.map((face, number) => {
-    const button = element("button", { type: "button" }, `Face ${number + 1}`);
-    const [left, top, right, bottom] = face.box.map((at, side) => (100 * at) / (side % 2 ? image.naturalHeight : image.naturalWidth));
-    if (shown) Object.assign(button.style, { left: `${left}%`, top: `${top}%`, width: `${right - left}%`, height: `${bottom - top}%` });
-    button.onclick = () => {
-      buttons.forEach((other) => (other.ariaPressed = other === button));
-      showHits(face);
-    };
-    return button;
-  });
-  byId("probe").className = shown ? "shown" : "";
-  byId("probe").replaceChildren(...(shown ? [image] : []), ...buttons);
-  buttons[0]?.click();
-}
-
-const search = reported(async (file) => {
-  if (!file) return;
-  photo = file;
-  const mine = ++searches;
-  for (const id of ["message", "verdict", "hits", "probe"]) byId(id).replaceChildren();
-  const [result] = (await json(byId("people").checked ? "identify" : "search", { method: "POST", body: file })).results;
-  if (mine !== searches) return;
-  await showProbe(file, result.faces);
-  if (!result.faces.length) throw new Error(result.error ?? "No face was found in this photo.");
-});
-
-const showExamples = reported(async (kind, reason) => {
-  const { faces = [], photos = [] } = await json(`${kind}/${reason}`);
-  byId("examples").replaceChildren(
-    ...faces.map((face) => element("li", {}, thumbnail(face), element("span", {}, face.identity ?? ""), path(face.photo))),
-    ...photos.map((failed) => element("li", {}, path(failed.photo), element("span", {}, failed.error))),
-  );
-});
-
-const showStatus = reported(async () => {
-  const status = await json("status");
-  const figures = { photos: status.photos, faces: status.faces, identities: status.identities, unindexed: status.unindexed_faces, index: status.index, model: status.model ?? "none" };
-  byId("status").replaceChildren(
-    ...Object.entries(figures).map(([name, value]) => element("div", {}, element("dt", {}, name), element("dd", {}, value.toLocaleString()))),
-  );
-  const buttons = [["rejections", "Rejected faces"], ["failures", "Failed photos"]].flatMap(([kind, title]) =>
-    Object.entries(status[kind]).map(([reason, count]) =>
-      element("button", { onclick: () => showExamples(kind, reason) }, `${title}: ${spaced(reason)} (${count.toLocaleString()})`),
-    ),
-  );
-  byId("reasons").replaceChildren(...(buttons.length ? buttons : ["No face was rejected, and no photo failed."]));
-});
-
-byId("file").onchange = (event) => search(event.target.files[0]);
-byId("people").onchange = () => search(photo);
-document.ondragover = (event) => event.preventDefault();
-document.ondrop = (event) => {
-  event.preventDefault();
-  search(event.dataTransfer.files[0]);
+/** @type {Record<string, {title: string, show: (visit: Visit) => Child[] | Promise<Child[]>, under?: string, changes?: true}>} */
+const VIEWS = {
+  search: { title: "Search", show: searchView },
+  people: { title: "People", show: peopleView },
+  person: { title: "Person", show: personView, under: "people" },
+  photo: { title: "Photo", show: photoView, under: "people" },
+  review: { title: "Review", show: reviewView, changes: true },
+  enrol: { title: "Enrol", show: enrolView, changes: true },
+  gallery: { title: "Gallery", show: galleryView },
 };
-document.onpaste = (event) => search(event.clipboardData.files[0]);
-byId("login").onsubmit = (event) => {
-  event.preventDefault();
-  sessionStorage.setItem("key", byId("key").value.trim());
-  byId("login").hidden = true;
-  byId("message").textContent = "";
-  showStatus();
-  search(photo);
+
+const [main, nav, signOut] = ["main", "nav", "#sign-out"].map(
+  (selector) => /** @type {HTMLElement} */ (document.querySelector(selector)),
+);
+/** @type {{admin: boolean} | null} */
+let caller = null;
+let leaving = new AbortController();
+
+async function show() {
+  leaving.abort();
+  leaving = new AbortController();
+  const { signal } = leaving;
+  const notice = new Notice();
+  fill(main, element("h1", { className: "unseen" }, "facedex"), notice.line);
+  const children = await notice.during("Loading…", () => viewAtAddress(signal));
+  if (signal.aborted) return;
+  if (!children) return main.append(button("Try again", show));
+  fill(main, ...children);
+  // As after loading a page, the keyboard and screen readers start at the top.
+  const start = /** @type {HTMLElement | null} */ (main.querySelector("[autofocus]") ?? main.querySelector("h1"));
+  if (start?.tagName === "H1") start.tabIndex = -1;
+  start?.focus();
+}
+
+/** @param {AbortSignal} signal */
+async function viewAtAddress(signal) {
+  caller ??= await callerOfKey();
+  signOut.hidden = !sessionStorage.getItem("key");
+  if (!caller) return signInView();
+  const { admin } = caller;
+  const url = new URL(location.hash.replace(/^#\/*/, "/"), location.origin);
+  const [name, ...path] = url.pathname.split("/").filter(Boolean);
+  const allowed = Object.entries(VIEWS).filter(([, view]) => admin || !view.changes);
+  const [shown, view] = allowed.find(([each]) => each === name) ?? allowed[0];
+  const links = allowed.filter(([, each]) => !each.under);
+  const current = (/** @type {string} */ each) => (each === (view.under ?? shown) ? "page" : null);
+  fill(
+    nav,
+    ...links.map(([each, { title }]) => element("a", { href: address([each]), ariaCurrent: current(each) }, title)),
+  );
+  document.title = `${view.title} – facedex`;
+  return view.show({ path: shown === name ? path : [], query: url.searchParams, signal, admin, reload: show });
+}
+
+/** Null if the worker needs a key and has not been given a right one, which is then forgotten. */
+async function callerOfKey() {
+  try {
+    return await ask("caller");
+  } catch (error) {
+    if (!(error instanceof ApiError) || error.status !== 401) throw error;
+    sessionStorage.removeItem("key");
+    return null;
+  }
+}
+
+function signInView() {
+  const notice = new Notice();
+  const key = element("input", { type: "password", required: true, autocomplete: "off", autofocus: true });
+  const signIn = () =>
+    notice.during("Checking…", async () => {
+      sessionStorage.setItem("key", key.value.replace(/\p{Cc}/gu, "").trim());
+      caller = await callerOfKey();
+      if (!caller) throw new ApiError("Wrong key. Check it, and try again.", 401);
+      show();
+    });
+  const fields = form(signIn, element("label", {}, "Key", key), element("button", { className: "main" }, "Sign in"));
+  return [element("h1", {}, "Sign in"), element("p", {}, "This gallery needs a key."), fields, notice.line];
+}
+
+signOut.onclick = () => {
+  sessionStorage.removeItem("key");
+  location.reload(); // which also forgets the last search
 };
-window.onfocus = () => showStatus();
-showStatus();
+// Or the browser would leave the console to show a dropped file.
+for (const kind of ["dragover", "drop"]) document.addEventListener(kind, (event) => event.preventDefault());
+window.onhashchange = show;
+show();

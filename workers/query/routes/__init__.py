@@ -1,5 +1,5 @@
 """The routes under /v1."""
 
-from workers.query.routes import changing, looking, searching
+from workers.query.routes import changing, looking, pictures, searching
 
-ROUTERS = searching.router, looking.router, changing.router
+ROUTERS = searching.router, looking.router, pictures.router, changing.router

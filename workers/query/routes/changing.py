@@ -63,9 +63,15 @@ def change_identity(request: Request, name: str, change: IdentityChange, force: 
 
 @router.patch("/people/{id:path}")
 def change_person(request: Request, id: str, change: PersonChange, force: Force = False) -> LabelSummary:
-    """Name a person, as `facedex label --person` does."""
+    """Name a person, or take faces out of them, as `facedex label` does."""
+    settings = worker_of(request).settings
+    if len(change.model_fields_set) != 1:
+        raise InputError("Send either `name` or `not_faces`.")
     with _changing(request):
-        summary = labelling.name_whole_person(worker_of(request).settings, id, change.name or "", force)
+        if "name" in change.model_fields_set:
+            summary = labelling.name_whole_person(settings, id, change.name or "", force)
+        else:
+            summary = labelling.take_out_of_person(settings, change.not_faces, None, id)
     record(request, (person.face_id for person in summary.people), shown=True)
     return summary
 

@@ -1,26 +1,29 @@
 """The routes that show what the gallery holds. Each one that shows a person is audited."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Annotated, Any
+from typing import Annotated
 
-from fastapi import Query, Request, Response
-from starlette.concurrency import run_in_threadpool
+from fastapi import Query, Request
 
+from index.gallery.history import recent_jobs
 from index.people.finding import find_person
 from index.people.listing import list_people
 from index.sources.labels import identity_name
-from index.tables.records import Row
-from schemas.api import MAX_LISTED, Face, FaceList, FailedPhotos, Identities, Identity
+from schemas.api import (
+    MAX_LISTED,
+    Caller,
+    Face,
+    FaceList,
+    FailedPhotos,
+    Findings,
+    Identities,
+    Identity,
+    Jobs,
+    PhotoDetails,
+)
 from schemas.options import Failure, Rejection
 from schemas.summaries import People, Person, Photos, Status
 from workers.query.routes.context import new_router, record, view_of, worker_of
-from workers.service import browsing, looking_up
-from workers.vision.decoding import heavy_memory
-
-_BYTES = "application/octet-stream"
-_FILE = {"schema": {"type": "string", "format": "binary"}}
-_JPEG: dict[int | str, dict[str, Any]] = {200: {"content": {"image/jpeg": _FILE, _BYTES: _FILE}}}
+from workers.service import browsing, inspecting, looking_up
 
 Limit = Annotated[int, Query(ge=1, le=MAX_LISTED)]
 Cursor = Annotated[str | None, Query(description="The `next` of the page before.")]
@@ -35,18 +38,6 @@ def get_face(request: Request, id: str) -> Face:
     found = Face.of(looking_up.stored_face(view_of(request), id)[1])
     record(request, [id], shown=True)
     return found
-
-
-@router.get("/faces/{id}/crop", response_class=Response, responses=_JPEG)
-async def get_crop(request: Request, id: str) -> Response:
-    """The face, cut from its photo."""
-    return await _picture(request, id, looking_up.crop_of)
-
-
-@router.get("/faces/{id}/photo", response_class=Response, responses=_JPEG)
-async def get_photo(request: Request, id: str) -> Response:
-    """The face's whole photo, upright, and at most 1,600 pixels long."""
-    return await _picture(request, id, looking_up.whole_photo_of)
 
 
 @router.get("/identities")
@@ -119,12 +110,31 @@ def list_failures(request: Request, reason: Failure, limit: Limit = 50, cursor: 
     return looking_up.failed_photos(view_of(request), reason, limit, cursor)
 
 
-async def _picture(request: Request, id: str, picture_of: Callable[[bytes, Row], bytes]) -> Response:
-    worker = worker_of(request)
-    async with worker.pictures:
-        data, face = await run_in_threadpool(looking_up.source_of, view_of(request), id)
-        work, memory = partial(picture_of, data, face), heavy_memory(data)
-        jpeg = await (worker.heavy(request.state.claim, memory, work) if memory else run_in_threadpool(work))
-    record(request, [id], shown=True)
-    # Some client generators take bytes under no other type.
-    return Response(jpeg, media_type=_BYTES if request.headers.get("accept") == _BYTES else "image/jpeg")
+@router.get("/photo")
+def get_photo_details(request: Request, uri: str) -> PhotoDetails:
+    """One photo, with its faces and their people."""
+    directory = worker_of(request).current().searcher.directory
+    found = looking_up.details_of(looking_up.stored_record(view_of(request), uri), directory)
+    record(request, (face.face_id for face in found.faces), shown=True)
+    return found
+
+
+@router.get("/review")
+def list_findings(request: Request, limit: Limit = 50, cursor: Cursor = None) -> Findings:
+    """Likely merges, and the labels that the last cleanup doubted. A finding goes once it is settled."""
+    found, faces = inspecting.findings_page(worker_of(request).findings(view_of(request)), limit, cursor)
+    record(request, faces, shown=True)
+    return found
+
+
+@router.get("/jobs")
+def list_jobs(request: Request, limit: Annotated[int, Query(ge=1, le=100)] = 10, cursor: Cursor = None) -> Jobs:
+    """What has changed the gallery, the latest first."""
+    return recent_jobs(view_of(request), limit, cursor)
+
+
+@router.get("/caller")
+def get_caller(request: Request) -> Caller:
+    """The name of the key that was sent, and whether it may change anything."""
+    caller: Caller = request.state.caller
+    return caller
