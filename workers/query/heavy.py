@@ -24,7 +24,7 @@ _session = Session()  # of the second process
 
 
 class HeavyWork:
-    """Runs one function at a time, at the lowest priority. The process starts when it is first needed."""
+    """Runs one function at a time, at a low priority. The process starts when it is first needed."""
 
     def __init__(self) -> None:
         self._turn = asyncio.Lock()
@@ -77,6 +77,6 @@ def _begin() -> None:
             parent.join()
             os._exit(0)
 
-    os.nice(19)
+    os.nice(10)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the worker finishes its requests first
     threading.Thread(target=end_with_parent, daemon=True).start()

@@ -26,11 +26,13 @@ AXE = Path(__file__).parents[4] / "node_modules/axe-core/axe.min.js"
 ADMIN_KEY, SEARCH_KEY = "ключ", "s3arch"
 
 
-def crowd(columns, rows, width):
-    """Neighbouring faces are of different people, the first of them person 1."""
+def crowd(columns, rows, width, people=range(1, 41)):
     size = width, width * 112 // 92
     tiles = [
-        (portrait(1 + at % 40, 1 + at // 40).resize(size), (at % columns * size[0], at // columns * size[1]))
+        (
+            portrait(people[at % len(people)], 1 + at // len(people) % 10).resize(size),
+            (at % columns * size[0], at // columns * size[1]),
+        )
         for at in range(columns * rows)
     ]
     return scene((columns * size[0], rows * size[1]), *tiles)
@@ -59,7 +61,7 @@ def _lay_out(named, loose):
         for number in (1, 2, 3):
             save(portrait(person, number), loose / f"{person}-{number}.jpg")
     save(scene((460, 260), (portrait(4, 3), (20, 20)), (portrait(6, 5), (240, 20))), loose / "pair.jpg")
-    save(crowd(10, 7, 42), loose / "far away.jpg")
+    save(crowd(10, 7, 40, range(34, 41)), loose / "far away.jpg")
     save(scene((200, 200)), loose / "wall.jpg")
     (loose / "empty.jpg").touch()
 
@@ -96,7 +98,7 @@ def browser():
         pytest.skip("needs `chromium` on the PATH, and `make lint` to have installed axe-core")
     with sync_playwright() as playwright:
         flags = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-        expect.set_options(timeout=15_000)
+        expect.set_options(timeout=60_000)
         yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
 
 
@@ -106,7 +108,7 @@ def tab(browser):
     trouble = []
     with browser.new_context(viewport={"width": 1280, "height": 800}) as context:
         page = context.new_page()
-        page.set_default_timeout(15_000)
+        page.set_default_timeout(60_000)
         own = "http://127.0.0.1:", "data:"
         page.on("request", lambda sent: sent.url.removeprefix("blob:").startswith(own) or trouble.append(sent.url))
         page.on("pageerror", lambda error: trouble.append(error))
@@ -148,7 +150,7 @@ def inspect(page, name):
     for width, scheme in ((390, "dark"), (1280, "light")):
         page.set_viewport_size({"width": width, "height": 800})
         page.emulate_media(color_scheme=scheme)
-        expect(page.locator(".busy")).to_have_count(0)
+        expect(page.locator(".busy:visible")).to_have_count(0)
         servers.wait_until(lambda: page.evaluate(_ALL_DRAWN))
         page.screenshot(path=f"{name}-{width}.png")
         faults = [

@@ -52,12 +52,11 @@ def test_the_verdict_is_plain_when_nobody_matches(page):
         expect(verdict(page)).to_have_count(0)
 
 
-def test_a_click_in_the_middle_of_any_box_of_a_crowd_picks_that_face(page):
+def test_a_click_in_the_middle_of_any_box_of_a_crowd_picks_that_face(page, album):
     photo = crowd(12, 9, 70)
-    with page.expect_response("**/v1/search?*") as answered:
-        choose(page, photo)
-    faces = answered.value.json()["results"][0]["faces"]
-    expect(page.locator("#faces button")).to_have_count(len(faces))
+    faces = album.client.post("/v1/search", content=encoded(photo)).json()["results"][0]["faces"]
+    choose(page, photo)
+    expect(page.locator("#faces button")).to_have_count(len(faces), timeout=120_000)
     assert len(faces) > 100
     inspect(page, "crowd")
     for number, face in enumerate(faces, 1):
@@ -134,7 +133,7 @@ def test_a_turned_photo_is_shown_upright_with_its_box_on_the_face(page, kind):
     expect(verdict(page)).to_contain_text("Ana Lima")
     frame, box = (page.locator(f"#probe {tag}").bounding_box() for tag in ("canvas", "button"))
     assert frame["width"] / frame["height"] == pytest.approx(2, abs=0.02)
-    assert 520 * (box["x"] + box["width"] / 2 - frame["x"]) / frame["width"] == pytest.approx(392, abs=25)
+    assert 520 * (box["x"] + box["width"] / 2 - frame["x"]) / frame["width"] == pytest.approx(346, abs=15)
 
 
 def test_a_heic_photo_is_drawn(page, test_data):

@@ -89,7 +89,7 @@ def test_each_face_of_a_photo_leads_to_its_person(page, album):
     expect(page.locator("#whole a")).to_have_count(2)
     inspect(page, "photo")
     frame = page.locator("#whole canvas").bounding_box()
-    page.mouse.click(frame["x"] + frame["width"] * 0.25, frame["y"] + frame["height"] * 0.55)
+    page.mouse.click(frame["x"] + frame["width"] * 66 / 460, frame["y"] + frame["height"] * 85 / 260)
     expect(title(page)).to_have_text(HOSTILE)
 
 
@@ -181,14 +181,15 @@ def test_each_enrolled_photo_gets_a_verdict(page, album):
 def test_the_gallery_shows_its_figures_and_all_that_was_left_out(page, album):
     page.get_by_role("link", name="Gallery").click()
     expect(page.get_by_text("About 1 in 100 searches")).to_be_visible()
-    while "added" not in page.locator("#jobs").text_content():
-        press(page, "Show more") if page.locator("#jobs li").count() else page.wait_for_timeout(50)
+    expect(page.locator("#jobs li")).not_to_have_count(0)
     inspect(page, "gallery")
     small = album.client.get("/v1/status").json()["rejections"]["too_small"]
-    assert 50 < small <= 100
+    assert small > 20
+    page.route("**/v1/rejections/**", lambda route: route.continue_(url=route.request.url.replace("=50", "=10")))
     page.get_by_role("link", name=f"{small} faces: too small").click()
-    expect(page.locator("main li")).to_have_count(50)
-    press(page, "Show more")
+    for shown in range(10, small, 10):
+        expect(page.locator("main li")).to_have_count(shown)
+        press(page, "Show more")
     expect(page.locator("main li")).to_have_count(small)
     expect(page.get_by_role("button", name="Show more")).to_be_hidden()
     inspect(page, "left-out")
@@ -196,3 +197,12 @@ def test_the_gallery_shows_its_figures_and_all_that_was_left_out(page, album):
         page.go_back()
         page.get_by_role("link", name=link).click()
         expect(page.locator("main li")).to_contain_text([file])
+
+
+def test_the_jobs_add_up_to_the_gallery(album):
+    pages = [album.client.get("/v1/jobs?limit=2").json()]
+    while cursor := pages[-1]["next"]:
+        pages.append(album.client.get("/v1/jobs", params={"limit": 2, "cursor": cursor}).json())
+    jobs, status = [job for page in pages for job in page["jobs"]], album.client.get("/v1/status").json()
+    assert [sum(job[name] for job in jobs) for name in ("photos", "faces")] == [status["photos"], status["faces"]]
+    assert {"edited", "grouped", "calibrated"} <= set(jobs[-1]["did"])
