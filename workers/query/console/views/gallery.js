@@ -70,10 +70,12 @@ function errorRateOf({ fpir, threshold_basis, true_match_rate }) {
 
 /** @param {JobRecord} job */
 function jobLine({ time, photos, faces, did }) {
+  const removed = did.includes("erased") ? "erased" : "removed";
   const change = (/** @type {number} */ number, /** @type {string} */ noun) =>
-    number ? [`${number > 0 ? "added" : "removed"} ${count(Math.abs(number), noun)}`] : [];
+    number ? [`${number > 0 ? "added" : removed} ${count(Math.abs(number), noun)}`] : [];
   const counts = [...change(photos, "photo"), ...change(faces, "face")];
-  const deeds = did.filter((deed) => deed !== "edited" || !counts.length).map((deed) => DEEDS[deed]);
+  const isCounted = (/** @type {string} */ deed) => counts.length && ["edited", "erased"].includes(deed);
+  const deeds = did.filter((deed) => !isCounted(deed)).map((deed) => DEEDS[deed]);
   const when = new Date(time).toLocaleString("en-GB", { dateStyle: "medium", timeStyle: "short" });
   return element(
     "li",
