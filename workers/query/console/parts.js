@@ -110,7 +110,7 @@ export function marked({ bitmap, width, height }, marks) {
   const canvas = element("canvas", { width: bitmap.width, height: bitmap.height, role: "img", ariaLabel: "The photo" });
   canvas.getContext("2d")?.drawImage(bitmap, 0, 0);
   const frame = element("div", { className: "marked" }, canvas);
-  frame.style.maxWidth = `min(100%, ${Math.max(bitmap.width, 320)}px, ${(75 * width) / height}vh)`;
+  frame.style.maxWidth = `min(100%, ${Math.max(bitmap.width, 480)}px, ${(75 * width) / height}vh)`;
   const area = (/** @type {Box} */ [left, top, right, bottom]) => (right - left) * (bottom - top);
   for (const [[left, top, right, bottom], mark] of marks.toSorted(([a], [b]) => area(b) - area(a))) {
     const [across, down] = [100 / width, 100 / height];
