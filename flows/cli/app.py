@@ -58,10 +58,17 @@ def _options(
     pass
 
 
+def _skip_last_collection() -> None:
+    if "triton" in sys.modules:  # torch may load it, and it prints a report of leaks unless its objects are collected
+        gc.unfreeze()
+    else:
+        gc.freeze()
+
+
 def main() -> None:
     # Importing Prefect makes very many lasting objects. Collecting among them, then and at exit, slows a short run.
     gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
+    atexit.register(_skip_last_collection)
     os.environ.setdefault("OPENCV_FOR_THREADS_NUM", "1")  # its calls here are too small to share out
     handler = logging.StreamHandler(sys.stderr)
     for package in ("flows", "workers", "index"):

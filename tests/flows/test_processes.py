@@ -127,3 +127,10 @@ def test_help_loads_no_heavy_library():
         loaded = set(process.communicate()[0].split())
     assert "typer" in loaded
     assert not loaded & {"numpy", "pyarrow", "prefect", "ray", "faiss", "torch", "openvino", "pydantic"}
+
+
+def test_a_command_that_has_loaded_torchs_compiler_ends_quietly():
+    pytest.importorskip("triton")
+    with start(sys.executable, "-c", "import triton; from flows.cli.app import main; main()", "--version") as process:
+        assert process.communicate(timeout=120)[1] == ""
+    assert process.returncode == 0
