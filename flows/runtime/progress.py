@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
@@ -27,14 +28,20 @@ def progress(unit: str, total: int) -> Iterator[Callable[[int], None]]:
         disable=not sys.stderr.isatty(),
     )
     task = bar.add_task(unit, total=total)
-    last_line = time.monotonic()
+    started = last_line = time.monotonic()
 
     def advance(count: int) -> None:
         nonlocal last_line
         bar.advance(task, count)
         if bar.disable and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
             last_line = time.monotonic()
-            logger.info("%s of %s %s", f"{bar.tasks[0].completed:,.0f}", f"{total:,}", unit)
+            logger.info("%s", progress_line(int(bar.tasks[0].completed), total, unit, last_line - started))
 
     with bar:
         yield advance
+
+
+def progress_line(done: int, total: int, unit: str, seconds: float) -> str:
+    """How far the work is after so many seconds, and the time that is left at the same pace."""
+    left = f", about {timedelta(seconds=round(seconds * (total - done) / done))} left" if 0 < done < total else ""
+    return f"{done:,} of {total:,} {unit}{left}"
