@@ -19,7 +19,7 @@ from index.tables import finished_steps
 from index.tables.job import Job
 from index.tables.view import Stretch, View
 from schemas.errors import InputError
-from schemas.log import Change, Recipe, Release, Snapshot, TableFile
+from schemas.log import Change, Commit, Recipe, Release, Snapshot, TableFile
 from schemas.options import Device
 from schemas.settings import Settings
 from schemas.summaries import MigrateSummary
@@ -31,6 +31,7 @@ from workers.vision.packs import find_pack
 from workers.vision.pipeline import Pipeline
 
 _ROWS_A_TASK, _TASKS_AT_ONCE = 512, 256
+_TASKS_ENOUGH = 1024  # to keep a cluster busy
 _TASKS_WORTH_A_RAY = 4
 _NAMED = 10
 
@@ -64,7 +65,8 @@ def _switch(job: Job, recipe: Recipe, run: MapFunction, settings: Settings) -> N
     first = job.view.snapshot
     staged = _staged(job, recipe, 0, run, settings)
     blank = {"recipe": recipe, "release": Release(covers=0, shards=()), "calibration": None}
-    view = View(job.objects, first.after(_replacing(first, staged)).model_copy(update=blank))
+    switched = first.after([Commit(job=job.id, change=_replacing(first, staged))])
+    view = View(job.objects, switched.model_copy(update=blank))
     release, _ = make_release(view, job.id, run, True, settings.shard_size)
     regions = pack_regions(view.snapshot, settings.model_copy(update={"model": None}))
     derived = {"release": release, "calibration": calibrate(view, job.id, regions)}
@@ -98,11 +100,21 @@ def _staged(job: Job, recipe: Recipe, since: int, run: MapFunction, settings: Se
 
 def _stretches(snapshot: Snapshot, since: int) -> list[Stretch]:
     files = [file for file in _with_vectors(snapshot) if file.serials.stop > since]
+    step = _rows_a_task(sum(file.rows for file in files))
     return [
-        Stretch(file, range(file.rows)[at : at + _ROWS_A_TASK], since)
-        for file in files
-        for at in range(0, file.rows, _ROWS_A_TASK)
+        Stretch(file, range(file.rows)[at : at + step], since) for file in files for at in range(0, file.rows, step)
     ]
+
+
+def _rows_a_task(rows: int) -> int:
+    """Each task writes one file, so a large gallery's take whole files.
+
+    This grows in few steps, since a migration can resume only from tasks of the same size.
+    """
+    step = _ROWS_A_TASK
+    while rows >= 8 * step * _TASKS_ENOUGH:
+        step *= 8
+    return step
 
 
 def _with_vectors(snapshot: Snapshot) -> list[TableFile]:

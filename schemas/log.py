@@ -1,10 +1,12 @@
 """What the commit log stores. Commits are kept for ever, so nothing here may name a photo or a person."""
 
+import time
+import uuid
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from schemas.options import Quality
 
@@ -215,9 +217,9 @@ class Commit(Record):
     """One entry of the log. `id` is unique, so that a job can tell whether a stored commit is its own."""
 
     format: int = FORMAT
-    id: str
+    id: str = Field(default_factory=lambda: uuid.uuid4().hex)
     job: str
-    time: float
+    time: float = Field(default_factory=time.time)
     change: Change
     retired: tuple[str, ...] = ()  # files that are in the snapshot before this commit and not in the snapshot after
 
@@ -247,27 +249,37 @@ class Snapshot(Record):
     examined: Examined = Examined()
     grouped: Grouped = Grouped()
 
-    def after(self, change: Change, format: int = FORMAT) -> Self:
-        """The next snapshot: this snapshot with the change applied."""
-        removed = set(change.removed)
-        counts = Counter(self.counts)
-        counts.update(change.counts)
-        return self.model_copy(
-            update={
-                "format": format,
-                "version": self.version + 1,
-                "recipe": change.recipe or self.recipe,
-                "next_serial": self.next_serial + change.serials,
-                "files": (*(file for file in self.files if file.name not in removed), *change.added),
-                "counts": {name: count for name, count in counts.items() if count},
-                "release": change.release or self.release,
-                "calibration": change.calibration or self.calibration,
-                "erased": self.version + 1 if change.erases else self.erased,
-                "purge": change.purge or self.purge,
-                "swept": max(self.swept, change.swept),
-                "examined": change.examined or self.examined,
-                "grouped": change.grouped or self.grouped,
-            }
+    def after(self, commits: Iterable[Commit]) -> Self:
+        """The snapshot that these commits lead to. The list of files is copied once, however many they are."""
+        files: dict[str, TableFile] | None = None
+        later, counts = self, Counter(self.counts)
+        for commit in commits:
+            change, version = commit.change, later.version + 1
+            if files is None:
+                files = {file.name: file for file in self.files}
+            for name in change.removed:
+                files.pop(name, None)
+            files.update((file.name, file) for file in change.added)
+            counts.update(change.counts)
+            later = later.model_copy(
+                update={
+                    "format": commit.format,
+                    "version": version,
+                    "recipe": change.recipe or later.recipe,
+                    "next_serial": later.next_serial + change.serials,
+                    "release": change.release or later.release,
+                    "calibration": change.calibration or later.calibration,
+                    "erased": version if change.erases else later.erased,
+                    "purge": change.purge or later.purge,
+                    "swept": max(later.swept, change.swept),
+                    "examined": change.examined or later.examined,
+                    "grouped": change.grouped or later.grouped,
+                }
+            )
+        if files is None:
+            return self
+        return later.model_copy(
+            update={"files": tuple(files.values()), "counts": {name: count for name, count in counts.items() if count}}
         )
 
     @property

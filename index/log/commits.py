@@ -3,7 +3,6 @@
 import json
 import re
 import time
-import uuid
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -32,14 +31,12 @@ class Log:
         for version in range(checked_after + 1, checkpoint + 1):
             if version not in listed:
                 self.commit(version)  # raises if the commit is lost
-        for version in range(checkpoint + 1, max(listed, default=0) + 1):
-            commit = self.commit(version)
-            if snapshot is None:
-                if commit.change.recipe is None:
-                    return None
-                snapshot = Snapshot(recipe=commit.change.recipe)
-            snapshot = snapshot.after(commit.change, commit.format)
-        return snapshot
+        if snapshot is None:
+            recipe = self.commit(1).change.recipe if listed else None
+            if recipe is None:
+                return None
+            snapshot = Snapshot(recipe=recipe)
+        return snapshot.after(map(self.commit, range(checkpoint + 1, max(listed, default=0) + 1)))
 
     def require(self) -> Snapshot:
         """The newest snapshot. Raises where there is no gallery."""
@@ -81,10 +78,10 @@ class Log:
         if self._versions_after(snapshot.version):
             self.commit(snapshot.version + 1)  # raises if that commit is lost: writing in its place would hide the gap
             return None
-        before = snapshot
-        snapshot = before.after(change)
+        before, commit = snapshot, Commit(job=job, change=change)
+        snapshot = before.after([commit])
         retired = {blob.name for blob in before.blobs} - {blob.name for blob in snapshot.blobs}
-        commit = Commit(id=uuid.uuid4().hex, job=job, time=time.time(), change=change, retired=tuple(sorted(retired)))
+        commit = commit.model_copy(update={"retired": tuple(sorted(retired))})
         if not self._lands(_key(snapshot.version), commit):
             return None
         # An erasure writes a checkpoint too. It reveals a loss of the newest commit, which would bring the faces back.

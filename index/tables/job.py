@@ -126,12 +126,12 @@ class Job:
 
     def catch_up(self) -> None:
         """Move `head` to the end of the log, noting other jobs' edits for conflict checks. Raises if revoked."""
-        for commit in self._log.since(self.head.version):
-            if self.id in commit.change.revoked:
-                raise GalleryError("This job was silent for so long that its lease was revoked. Run it again.")
-            if not commit.change.rewrites:
-                self._foreign_files += [file for file in commit.change.added if file.table != "links"]
-            self.head = self.head.after(commit.change, commit.format)
+        commits = list(self._log.since(self.head.version))
+        if any(self.id in commit.change.revoked for commit in commits):
+            raise GalleryError("This job was silent for so long that its lease was revoked. Run it again.")
+        edits = (commit.change for commit in commits if not commit.change.rewrites)
+        self._foreign_files += [file for edit in edits for file in edit.added if file.table != "links"]
+        self.head = self.head.after(commits)
 
     def _conflict_free(self, segments: Sequence[Segment]) -> list[bool]:
         """Whether each segment is free of conflicts, with other jobs' commits and with this job's earlier segments."""

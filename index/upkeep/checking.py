@@ -9,7 +9,7 @@ from functools import partial
 from index.log.commits import Log
 from index.objects.blobs import fault_in
 from index.objects.interface import Objects
-from index.parallel import MapFunction
+from index.parallel import MapFunction, in_parts
 from index.search.shard import live_counts
 from index.tables.segments import tally
 from index.tables.view import View
@@ -17,6 +17,7 @@ from schemas.errors import GalleryError
 from schemas.log import Blob, Snapshot, TableFile, TableName
 from schemas.summaries import CheckSummary
 
+_COMMITS_AT_ONCE = 1024
 _COUNTED: dict[TableName, list[str]] = {
     "photos": ["status", "failure"],
     "faces": ["rejected", "copy_of", "identity"],
@@ -33,7 +34,7 @@ def check_gallery(objects: Objects, run: MapFunction) -> CheckSummary:
     with ExitStack() as stack:
         try:
             view = stack.enter_context(View.held(objects))
-            _require_same_replay(Log(objects), view.snapshot)
+            _require_same_replay(Log(objects), view.snapshot, run)
         except GalleryError as error:
             return CheckSummary(ok=False, problems=[str(error)], commits=commits, files=0)
         snapshot = view.snapshot
@@ -47,12 +48,11 @@ def check_gallery(objects: Objects, run: MapFunction) -> CheckSummary:
     return CheckSummary(ok=not problems, problems=problems, commits=snapshot.version, files=len(snapshot.blobs))
 
 
-def _require_same_replay(log: Log, opened: Snapshot) -> None:
+def _require_same_replay(log: Log, opened: Snapshot, run: MapFunction) -> None:
     """Replaying every commit, without the checkpoint, must lead to the snapshot that readers open."""
-    snapshot = Snapshot.model_validate({"recipe": log.commit(1).change.recipe})
-    for commit in map(log.commit, range(1, opened.version + 1)):
-        snapshot = snapshot.after(commit.change, commit.format)
-    if snapshot != opened:
+    empty = Snapshot.model_validate({"recipe": log.commit(1).change.recipe})
+    parts = in_parts(range(1, opened.version + 1), _COMMITS_AT_ONCE)
+    if empty.after(commit for versions in parts for commit in run(log.commit, versions)) != opened:
         raise GalleryError(f"{log.objects.uri}/log/checkpoint.json disagrees with the commits. Delete it.")
 
 

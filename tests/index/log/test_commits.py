@@ -1,5 +1,6 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
+from functools import reduce
 from pathlib import Path
 
 import pytest
@@ -7,9 +8,10 @@ import pytest
 from index.gallery.erasure import Target, erase
 from index.log.commits import Log
 from index.objects.opening import open_objects
+from index.tables.compaction import compact
 from index.tables.job import Job
 from schemas.errors import GalleryError, StorageError
-from schemas.log import FORMAT, Change
+from schemas.log import FORMAT, Change, Snapshot
 from tests.galleries import add, create, live, random_vectors, removal, remove, view_of
 
 
@@ -135,3 +137,16 @@ def test_a_gap_in_the_log_is_refused_by_readers_and_not_filled_by_writers(place,
             with pytest.raises(GalleryError, match="is missing"):
                 behind.publish(lambda _: Change())
     assert objects.stat(lost) is None
+
+
+def test_replaying_commits_together_is_replaying_them_one_by_one(place):
+    objects = create(place)
+    for first in range(0, 12, 2):
+        add(objects, random_vectors(2, seed=first), first=first)
+    remove(objects, ["/photos/1.jpg", "/photos/4.jpg"])
+    with Job(objects) as job:
+        assert compact(job, fan_in=2)
+    latest, commits = Log(objects).require(), list(Log(objects).since(0))
+    empty = Snapshot(recipe=latest.recipe)
+    assert empty.after(commits) == reduce(Snapshot.after, ([commit] for commit in commits), empty) == latest
+    assert latest.after([]) is latest
