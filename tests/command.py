@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from copy import copy
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -99,7 +100,7 @@ def in_this_process():
 
         if recipe.model not in _workers:
             _workers[recipe.model] = PhotoWorker(recipe, settings.model, Device.CPU, Settings.load().cache)
-        pool = SimpleNamespace(size=1, places=[{}], add=list, call=call, wait_until_started=None)
+        pool = SimpleNamespace(size=1, places=[{}], add=list, share=copy, call=call, wait_until_started=None)
         yield photo_actors.PhotoActors(pool, settings)
 
     with mock.patch.object(photo_actors, "photo_actors", here):

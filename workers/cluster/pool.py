@@ -6,7 +6,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import ray
 from ray.exceptions import GetTimeoutError, OutOfMemoryError, RayActorError
@@ -32,11 +32,18 @@ class NoRoomError(ClusterError):
     """Ray did not place the actor, or it died each time that it started."""
 
 
+class _Shared(NamedTuple):
+    """An argument that lies in Ray's object store."""
+
+    reference: Any
+
+
 class _Host:
     """Builds its worker in a call of its own, so that errors in loading reach the caller as themselves."""
 
     def __init__(self, shared: bool) -> None:
         self._worker: Any = None
+        self._fetched: tuple[str, Any] = "", None  # the last shared argument, with its reference's id
         self._used = time.monotonic()
         if shared:
             threading.Thread(target=self._end_when_idle, daemon=True).start()
@@ -47,7 +54,13 @@ class _Host:
 
     def call(self, method: str, *arguments: Any) -> Any:
         self._used = time.monotonic()
-        return getattr(self._worker, method)(*arguments)
+        values = (self._value_of(each) if isinstance(each, _Shared) else each for each in arguments)
+        return getattr(self._worker, method)(*values)
+
+    def _value_of(self, shared: _Shared) -> Any:
+        if self._fetched[0] != shared.reference.hex():
+            self._fetched = shared.reference.hex(), ray.get(shared.reference)
+        return self._fetched[1]
 
     def _end_when_idle(self) -> None:
         while (left := self._used + IDLE_SECONDS - time.monotonic()) > 0:
@@ -147,6 +160,10 @@ class ActorPool:
 
     def wait_until_started(self) -> None:
         self._free.put(self._take())
+
+    def share(self, value: object) -> object:
+        """A small stand-in for an argument of many calls. The value is pickled once, and each actor fetches it once."""
+        return _Shared(ray.put(value))
 
     def call(self, method: str, *arguments: Any, timeout: float) -> Any:
         actor, lost = self._take(), False

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from index.sources.pending import PendingPhoto
@@ -20,6 +20,7 @@ class PhotoActors:
     def __init__(self, pool: ActorPool, settings: Settings) -> None:
         self._pool, self._settings = pool, settings
         self.wait_until_started = pool.wait_until_started
+        self._shared = lru_cache(maxsize=1)(pool.share)  # an assignment has the snapshot, which grows with the gallery
         self._call: Callable[..., BatchResult] = partial(pool.call, timeout=BATCH_SECONDS + settings.photo_timeout)
 
     def count_for(self, photos: int) -> int:
@@ -30,12 +31,12 @@ class PhotoActors:
     def process(self, assignment: Assignment, photos: list[PendingPhoto]) -> BatchResult:
         """If the actor is lost, its photos come back as suspects. A suspect photo that loses a second actor fails."""
         try:
-            return self._call("process", assignment, photos)
+            return self._call("process", self._shared(assignment), photos)
         except ActorLostError as error:
             if not photos[0].suspect:
                 return BatchResult(None, Counter(), [], [photo._replace(suspect=True) for photo in photos])
             try:
-                return self._call("give_up", assignment, photos[0], str(error))
+                return self._call("give_up", self._shared(assignment), photos[0], str(error))
             except ActorLostError:
                 return BatchResult(None, Counter(), [], photos)
 

@@ -54,6 +54,18 @@ def test_a_pool_works_with_the_actors_that_there_is_room_for(cluster):
         assert [pool.call("upper", timeout=60) for _ in range(4)] == ["TEXT"] * 4
 
 
+def test_a_shared_argument_travels_once(cluster):
+    def worker():
+        seen = []
+        return SimpleNamespace(look=lambda value: seen.append(value) or (len(value), len(set(map(id, seen)))))
+
+    with connected(), ActorPool(worker, [{"num_cpus": 1}]) as pool:
+        large, small = pool.share(list(range(100_000))), pool.share([1, 2])
+        answers = [pool.call("look", each, timeout=60) for each in (large, large, large, small, small)]
+        assert answers == [(100_000, 1)] * 3 + [(2, 2)] * 2
+        assert len(ray.cloudpickle.dumps(large)) < 2000
+
+
 def test_a_task_that_always_kills_its_worker_is_a_clear_error(cluster):
     with cluster_map(least_tasks=1) as run, pytest.raises(ClusterError, match="died each time"):
         run(os._exit, [1])
