@@ -61,14 +61,25 @@ class Searcher:
     """Searches one snapshot. It is immutable, so it is safe to use from several threads."""
 
     def __init__(
-        self, view: View, shards: Shards | None = None, matcher: Matcher | None = None, device: Device = Device.CPU
+        self,
+        view: View,
+        shards: Shards | None = None,
+        matcher: Matcher | None = None,
+        device: Device = Device.CPU,
+        earlier: Searcher | None = None,
     ) -> None:
-        """`shards` searches the release's shards if they are not to be loaded into this process."""
+        """`shards` searches the release's shards if they are not to be loaded into this process.
+
+        Those that an `earlier` searcher has loaded are not loaded again.
+        """
         self.view, self.snapshot = view, view.snapshot
         self.matcher = matcher or Matcher.of(view)
         self.release = release = view.snapshot.release
         self.tail = Tail(faces_since(view, release.covers))
-        self._shards = shards or (ShardSet(view, release.shards, device) if release.shards else None)
+        loaded = earlier._shards if earlier and isinstance(earlier._shards, ShardSet) else None
+        self._shards: Shards | None = shards or (
+            ShardSet(view, release.shards, device, loaded) if release.shards else None
+        )
         self.died = NO_SERIALS  # since the shards were opened
         self.directory = Directory(view)
         self.on_actors = shards is not None

@@ -35,19 +35,26 @@ NO_SERIALS: Ints = np.empty(0, np.int64)
 class ShardSet:
     """Shards that are open in this process and are searched as one index."""
 
-    def __init__(self, view: View, shards: Sequence[Shard], device: Device = Device.CPU) -> None:
+    def __init__(
+        self, view: View, shards: Sequence[Shard], device: Device = Device.CPU, earlier: ShardSet | None = None
+    ) -> None:
+        """Shards that an `earlier` set has open are shared with it."""
         release = view.snapshot.release
         self._dead_at_first = view.dead
         self._last_dead = 0, view.dead
         self._tuning = release.tuning
         self._quantizer = release.training and Quantizer.load(local_blob(view.objects, release.training.file))
+        opened = dict(earlier._opened) if earlier else {}
+        new = [shard for shard in shards if shard not in opened]
         with ThreadPoolExecutor(_PARALLEL_LOADS) as threads:
             opening = partial(OpenShard, view.objects, dimension=view.snapshot.recipe.dimension)
-            self._shards = list(threads.map(opening, shards))
+            opened.update(zip(new, threads.map(opening, new), strict=True))
         if self._quantizer and device is not Device.CPU:
-            codes = [(opened.codes, shard.memory) for opened, shard in zip(self._shards, shards, strict=True)]
-            for opened, copy in zip(self._shards, gpu.cloned(codes, self._quantizer.flat_index(), device), strict=True):
-                opened.on_gpu = copy
+            codes = [(opened[shard].codes, shard.memory) for shard in new]
+            for shard, copy in zip(new, gpu.cloned(codes, self._quantizer.flat_index(), device), strict=True):
+                opened[shard].on_gpu = copy
+        self._opened: dict[Shard, OpenShard] = {shard: opened[shard] for shard in shards}
+        self._shards = list(self._opened.values())
         self._firsts = np.cumsum([0, *(shard.size for shard in self._shards)])
         self._faces = [batch for shard in self._shards for batch in shard.faces.to_batches()]
         self._passing = lru_cache(maxsize=8)(lambda only: [shard.passing(only) for shard in self._shards])

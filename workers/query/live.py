@@ -37,7 +37,7 @@ class Serving(NamedTuple):
 
 
 class LiveGallery:
-    """A context manager. Added and removed faces take effect at once; a new release loads beside the old one."""
+    """A context manager. Added and removed faces take effect at once; a release's new shards load beside the old."""
 
     def __init__(self, settings: Settings) -> None:
         self.objects = open_gallery(settings)
@@ -96,8 +96,7 @@ class LiveGallery:
         """Serve `serving`, which is of `snapshot`, once it has been brought up to date."""
         started = time.monotonic()
         commits = list(self._log.since(snapshot.version))
-        for commit in commits:
-            snapshot = snapshot.after(commit.change, commit.format)
+        snapshot = snapshot.after(commits)
         if commits:
             # From the commits and not the snapshot: a purge drops dead rows that the loaded shards may still have.
             dead = (file for commit in commits if not commit.change.rewrites for file in commit.change.added)
@@ -155,10 +154,13 @@ class LiveGallery:
 
     def _load(self) -> None:
         snapshot = self._log.require()
+        earlier = self._serving.searcher if self._serving and not self._damage else None
         with ExitStack() as stack:
-            searcher = stack.enter_context(open_searcher(View(self.objects, snapshot), self._settings, lasting=True))
+            searcher = stack.enter_context(open_searcher(View(self.objects, snapshot), self._settings, True, earlier))
             local = () if searcher.on_actors else searcher.release.blobs
             inodes = {blob.name: local_blob(self.objects, blob).stat().st_ino for blob in local}
+            if earlier:  # a shared shard still maps the files that it was opened on
+                inodes = {name: self._inodes.get(name, inode) for name, inode in inodes.items()}
             searcher.directory.load()
             searcher.search(np.eye(1, snapshot.recipe.dimension, dtype=np.float32), 1, self._settings.fpir)
             serving = Serving(searcher, self._reader_for(snapshot))

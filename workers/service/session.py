@@ -52,7 +52,9 @@ class Session:
 
 
 @contextmanager
-def open_searcher(view: View, settings: Settings, lasting: bool = False) -> Iterator[Searcher]:
+def open_searcher(
+    view: View, settings: Settings, lasting: bool = False, earlier: Searcher | None = None
+) -> Iterator[Searcher]:
     """In this process while the shards fit, and otherwise on Ray actors.
 
     A `lasting` process reads every index file through first, which others cannot afford.
@@ -64,7 +66,7 @@ def open_searcher(view: View, settings: Settings, lasting: bool = False) -> Iter
     if fits(sum(shard.memory for shard in release.shards), memory):
         if lasting:
             verify(view.objects, release.blobs)
-        yield Searcher(view, matcher=matcher, device=device)
+        yield Searcher(view, matcher=matcher, device=device, earlier=earlier)
         return
     from workers.cluster.shard_actors import shard_actors
 

@@ -2,6 +2,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import faiss
 import numpy as np
@@ -18,6 +19,7 @@ from index.search import gpu, quantizer
 from index.search import searcher as searcher_module
 from index.search.filters import Filter
 from index.search.quantizer import Quantizer
+from index.search.searcher import Searcher
 from index.search.shard import OpenShard, records_of, scan, vectors_in
 from index.search.shard_set import ShardSet
 from index.search.terms import rows_passing, terms_of
@@ -97,6 +99,20 @@ def test_new_faces_are_found_at_once_and_then_indexed_without_retraining(copy):
     assert build(copy).shards == 3  # the small shard took them in
     assert set(before.shards) < set(view_of(copy).snapshot.release.shards)
     assert rows_found(copy, new).ravel().tolist() == list(range(SIZE, SIZE + 1000))
+
+
+def test_a_later_release_shares_the_shards_that_it_kept(copy):
+    earlier, new = searcher(copy), FACES.block(2, 500)[1]
+    add(copy, new, first=SIZE)
+    remove(copy, ["/photos/0.jpg"])
+    build(copy)
+    with mock.patch("faiss.read_index", wraps=faiss.read_index) as reading:
+        later = Searcher(view_of(copy), earlier=earlier)
+    read = {Path(call.args[0]).name for call in reading.call_args_list}
+    assert [Path(shard.codes.name).name in read for shard in later.release.shards] == [False, False, True]
+    queries = np.vstack([VECTORS[:50], new[:50]])
+    assert later.search(queries, 3, 0.01) == searcher(copy).search(queries, 3, 0.01)
+    assert [each.search(queries[:1], 1, 0.01)[0].hits[0].score > 0.999 for each in (earlier, later)] == [True, False]
 
 
 @pytest.mark.parametrize("change", ["growth", "imbalance"])
