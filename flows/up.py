@@ -67,6 +67,9 @@ def run_all(
     Access(settings)
     schedules(settings)
     listening(settings.host, settings.port).close()
+    for variable, port in ("FACEDEX_PREFECT_PORT", settings.prefect_port), ("FACEDEX_RAY_PORT", settings.ray_port):
+        if port:
+            listening("127.0.0.1", port, variable).close()
     children: list[_Child] = []
     with ExitStack() as stack:
         environment = {"PREFECT_LOGGING_LEVEL": "WARNING", **environment}
@@ -76,7 +79,7 @@ def run_all(
         login = server = None
         if not (api := get_current_settings().api.url):
             # With no password, any web page could start a flow run on this machine.
-            port, login = _free_port(), f"facedex:{secrets.token_urlsafe(16)}"
+            port, login = settings.prefect_port or _free_port(), f"facedex:{secrets.token_urlsafe(16)}"
             api = f"http://127.0.0.1:{port}/api"
             environment |= {"PREFECT_HOME": home, "PREFECT_API_URL": api, "PREFECT_API_AUTH_STRING": login}
             environment |= {"PREFECT_SERVER_API_AUTH_STRING": login, "PREFECT_SERVER_UI_STATIC_DIRECTORY": f"{home}/ui"}
@@ -87,7 +90,7 @@ def run_all(
                 janitor,
             )
             stack.enter_context(_stopped([server]))
-        stack.enter_context(runtime.connected())
+        stack.enter_context(runtime.connected(settings.ray_port))
         stack.enter_context(_stopped(children))
         environment |= {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
         environment |= {"RAY_ADDRESS": runtime.address()}

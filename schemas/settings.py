@@ -71,6 +71,9 @@ class Settings(BaseSettings):
 
     host: str = "127.0.0.1"
     port: int = Field(8000, ge=1, le=65535)
+    # Of `up`, which otherwise takes free ones.
+    prefect_port: int | None = Field(None, ge=1, le=65535)
+    ray_port: int | None = Field(None, ge=1, le=65535)
     search_keys: SecretStr = SecretStr("")
     admin_keys: SecretStr = SecretStr("")
     max_requests: int = Field(256, ge=1)

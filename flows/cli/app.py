@@ -5,42 +5,49 @@ import gc
 import logging
 import os
 import sys
+from functools import partial
 from typing import Annotated
 
 import typer
 
 from flows.cli import curating, evaluating, learning, reading, serving, writing
+from flows.cli.help import Command, Group
 from flows.cli.options import TAKES_MORE_PROBES
 from schemas.errors import FacedexError, UnconfirmedError, UsageError
 
 app = typer.Typer(
     help="Index your own photos for 1:N face search.",
+    cls=Group,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(writing.demo)
-app.command()(writing.ingest)
-app.command("import")(writing.import_vectors)
-app.command()(writing.reindex)
-app.command()(writing.group)
-app.command()(reading.search)
-app.command()(reading.people)
-app.command(context_settings=TAKES_MORE_PROBES)(reading.photos)
-app.command()(reading.compare)
-app.command()(reading.status)
-app.command()(reading.export)
-app.command()(curating.label)
-app.command(context_settings=TAKES_MORE_PROBES)(curating.erase)
-app.command()(curating.cleanup)
-app.command()(curating.check)
-app.command()(serving.serve)
-app.command()(serving.up)
-app.command()(serving.intake)
-app.command()(serving.deployments)
-app.command()(learning.train)
-app.command()(learning.migrate)
-app.add_typer(evaluating.app, name="evaluate")
+_adding, _finding, _curating, _running, _learning = (
+    partial(app.command, cls=Command, rich_help_panel=purpose)
+    for purpose in ("Add photos", "Find faces and people", "Look after a gallery", "Keep it running", "Models")
+)
+_adding()(writing.demo)
+_adding()(writing.ingest)
+_adding("import")(writing.import_vectors)
+_finding()(reading.search)
+_finding()(reading.people)
+_finding(context_settings=TAKES_MORE_PROBES)(reading.photos)
+_finding()(reading.compare)
+_finding()(reading.export)
+_curating()(reading.status)
+_curating()(curating.label)
+_curating(context_settings=TAKES_MORE_PROBES)(curating.erase)
+_curating()(curating.cleanup)
+_curating()(writing.group)
+_curating()(writing.reindex)
+_curating()(curating.check)
+_running()(serving.serve)
+_running()(serving.up)
+_running()(serving.intake)
+_running()(serving.deployments)
+_learning()(learning.train)
+_learning()(learning.migrate)
+app.add_typer(evaluating.app, name="evaluate", rich_help_panel="Models")
 
 
 def _print_version(asked: bool) -> None:

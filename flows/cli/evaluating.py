@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, Typer
 
+from flows.cli.help import Command, Group
 from flows.cli.options import DeviceFlag, GalleryFlag, Json, Model
 from flows.cli.output import show
 from schemas.options import Device
@@ -16,12 +17,12 @@ if TYPE_CHECKING:
     from workers.learning.protocols import Evaluator
     from workers.learning.report import Findings
 
-app = Typer(help="Measure a pack's accuracy on labelled photos.", no_args_is_help=True)
+app = Typer(help="Measure a pack's accuracy on labelled photos.", cls=Group, no_args_is_help=True)
 
 Report = Annotated[Path | None, Option(metavar="FILE.html", help="Also write curves and the worst mistakes.")]
 
 
-@app.command()
+@app.command(cls=Command)
 def pairs(
     photos: Annotated[Path, Argument(help="The folder that the list's paths start from.")],
     pair_list: Annotated[Path, Argument(metavar="PAIRS.txt", help="LFW's pairs.txt, or lines of A B 0|1.")],
@@ -38,7 +39,7 @@ def pairs(
     _evaluate(lambda evaluator: evaluator.pairs(listed, folds), photos, model, gallery, device, report, json)
 
 
-@app.command()
+@app.command(cls=Command)
 def identify(
     photos: Annotated[Path, Argument(help="A folder for each person.")],
     distractors: Annotated[

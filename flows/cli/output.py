@@ -15,14 +15,17 @@ _MOST_LISTED = 50
 
 
 def show(result: BaseModel, as_json: bool) -> None:
+    from flows.cli.sentences import ingest_lines, status_lines
     from schemas.results import Receipt, SearchResults
-    from schemas.summaries import CleanupSummary, DemoSummary, People, Photos, Rules
+    from schemas.summaries import CleanupSummary, DemoSummary, IngestSummary, People, Photos, Rules, Status
 
     if as_json:
         print(result.model_dump_json(ensure_ascii=True), flush=True)
         return
     writers: dict[type, Callable[[Any], Iterable[str]]] = {
         SearchResults: _search_lines,
+        IngestSummary: ingest_lines,
+        Status: status_lines,
         DemoSummary: _demo_lines,
         Rules: _rule_lines,
         People: _people_lines,

@@ -215,7 +215,9 @@ def test_up_keeps_a_folder_searchable_through_kills_and_stops_what_it_started(dl
     photos, objects = folder_of_people(tmp_path / "photos", 1, 1), open_objects(gallery)
     flags = "--model", "dlib", "--labels", "folders", "--port", servers.free_port()
     settings = {"FACEDEX_INGEST_SCHEDULE": "off", "FACEDEX_REINDEX_SCHEDULE": "25s"}
-    with running_up(photos, *flags, **settings) as (process, addresses):
+    ports = {f"FACEDEX_{part}_PORT": str(servers.free_port()) for part in ("PREFECT", "RAY")}
+    with running_up(photos, *flags, **settings, **ports) as (process, addresses):
+        assert [addresses[part].rpartition(":")[2] for part in ("prefect", "ray")] == list(ports.values())
         prefect = httpx.Client(
             base_url=f"{addresses['prefect']}/api", auth=tuple(addresses["prefect_login"].split(":")), timeout=60
         )

@@ -41,12 +41,12 @@ class _InstalledCodeOnly(JobConfig):
 
 
 @contextmanager
-def connected() -> Iterator[None]:
-    """Start or join Ray. Overlapping callers share the connection, and the last caller to leave closes it."""
+def connected(port: int | None = None) -> Iterator[None]:
+    """Join Ray, or start it, on `port` if given. Overlapping callers share the connection, and the last closes it."""
     global _users
     with _lock:
         if not ray.is_initialized():
-            _connection.enter_context(_started())
+            _connection.enter_context(_started(port))
         _users += 1
     try:
         yield
@@ -63,7 +63,7 @@ def address() -> str:
 
 
 @contextmanager
-def _started() -> Iterator[None]:
+def _started(port: int | None) -> Iterator[None]:
     options: dict[str, Any] = {
         "logging_level": logging.ERROR,
         "log_to_driver": False,
@@ -79,7 +79,8 @@ def _started() -> Iterator[None]:
                 cause = str(error).strip().splitlines()[0]
                 raise ClusterError(f"Cannot join Ray at {joined}: {cause}\nUnset RAY_ADDRESS to run locally.") from None
         else:
-            with private_head(), _for_children(_KEEP_MEMORY | _NICENESS | {"PYTHONSAFEPATH": "1"}):
+            variables = {**_KEEP_MEMORY, **_NICENESS, "PYTHONSAFEPATH": "1", "RAY_GCS_SERVER_PORT": str(port or 0)}
+            with private_head(), _for_children(variables):
                 ray.init("local", include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES, **options)
         if callable(on_terminate) and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_terminate)  # Ray's own handler would print a crash report

@@ -7,24 +7,24 @@ from contextlib import contextmanager
 from schemas.errors import FacedexError
 
 
-def listening(host: str, port: int) -> socket.socket:
+def listening(host: str, port: int, setting: str = "--port") -> socket.socket:
     """Bound, so a taken port shows at once, and refusing connections until the models are warm."""
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    with port_errors(listener, host, port):
+    with port_errors(listener, host, port, setting):
         listener.bind((host, port))
     return listener
 
 
 @contextmanager
-def port_errors(listener: socket.socket, host: str, port: int) -> Iterator[None]:
+def port_errors(listener: socket.socket, host: str, port: int, setting: str = "--port") -> Iterator[None]:
     """Two workers that start together can both bind one port, so `listen` can fail as `bind` does."""
     try:
         yield
     except OSError as error:
         listener.close()
         raise FacedexError(
-            f"Cannot listen on {host} port {port}: {error.strerror}. Choose another with --port."
+            f"Cannot listen on {host} port {port}: {error.strerror}. Choose another with {setting}."
         ) from None
 
 
