@@ -1,10 +1,14 @@
 """The flows as Prefect deploys them: with retries, schedules and a trigger."""
 
+import hashlib
+from contextlib import suppress
 from typing import Any
 
 from prefect import flow, serve
+from prefect.client.orchestration import get_client
 from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy
 from prefect.events import DeploymentEventTrigger
+from prefect.exceptions import ObjectNotFound
 from prefect.schedules import Cron, Interval, Schedule
 from prefect.types.entrypoint import EntrypointType
 
@@ -56,13 +60,13 @@ def serve_deployments(source: str, gallery: str, settings: Settings) -> None:
 
     def deployed(deployable: Any, busy: ConcurrencyLimitStrategy, **options: Any) -> Any:
         limit = ConcurrencyLimitConfig(limit=1, collision_strategy=busy)
-        name = "".join(char if char.isalnum() else "-" for char in gallery.rpartition("/")[2])
         return deployable.to_deployment(
             name, concurrency_limit=limit, entrypoint_type=EntrypointType.MODULE_PATH, **options
         )
 
     timed = schedules(settings)
     require_server()
+    name = deployment_name(gallery)
     here, skip = {"gallery": gallery}, ConcurrencyLimitStrategy.CANCEL_NEW
     trigger = DeploymentEventTrigger(
         expect={EVENT}, match={"prefect.resource.id": source}, parameters={"photos": "{{ event.payload.photos }}"}
@@ -77,6 +81,15 @@ def serve_deployments(source: str, gallery: str, settings: Settings) -> None:
         print_starting_message=False,
         query_seconds=_POLL_SECONDS,
     )
+
+
+def deployment_name(gallery: str) -> str:
+    """The last part of the gallery's path, with a digest of the whole where another gallery has that name."""
+    name = "".join(char if char.isalnum() else "-" for char in gallery.rpartition("/")[2])
+    with get_client(sync_client=True) as client, suppress(ObjectNotFound):
+        if client.read_deployment_by_name(f"{cleanup.name}/{name}").parameters.get("gallery") != gallery:
+            return f"{name}-{hashlib.sha256(gallery.encode()).hexdigest()[:8]}"
+    return name
 
 
 def schedules(settings: Settings) -> dict[str, Schedule | None]:

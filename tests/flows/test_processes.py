@@ -114,6 +114,23 @@ def test_with_a_prefect_server_runs_tasks_and_summaries_show_there(tmp_path):
     assert "reindex-summary" in summaries
 
 
+@pytest.mark.slow
+def test_two_galleries_of_one_name_get_deployments_of_their_own(tmp_path):
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
+    from flows.deployments import deployment_name
+
+    with servers.prefect(tmp_path / "server") as url, temporary_settings({PREFECT_API_URL: url}):
+        assert deployment_name("/b/gallery") == "gallery"
+        flow = httpx.post(f"{url}/flows/", json={"name": "cleanup"}, timeout=60).json()
+        first = {"name": "gallery", "flow_id": flow["id"], "parameters": {"gallery": "/a/gallery"}}
+        httpx.post(f"{url}/deployments/", json=first, timeout=60).raise_for_status()
+        names = [deployment_name(f"/{folder}/gallery") for folder in "abbc"]
+    assert names[0] == "gallery"
+    assert names[1] == names[2]
+    assert len(set(names)) == 3
+
+
 def test_a_prefect_server_that_is_down_is_named():
     from prefect.settings import PREFECT_API_URL, temporary_settings
 
