@@ -34,7 +34,7 @@ def test_all_matches_are_shown_by_person_and_back_returns_to_them(page):
 
 
 def test_more_matches_come_on_demand(page):
-    page.route("**/v1/search?k=24", lambda route: route.continue_(url=route.request.url.replace("24", "10")))
+    page.route("**/v1/search?k=24", lambda route: route.continue_(url=route.request.url.replace("k=24", "k=10")))
     choose(page, ANA)
     expect(verdict(page)).to_have_text("Over 10 matches: Ana Lima")
     page.get_by_role("button", name="Show more matches").click()
