@@ -294,6 +294,11 @@ def test_a_heavy_photo_gives_what_the_command_gives(api, kind):
     Path("probe").write_bytes(data)
     expected = result("search", "probe", "--k", 30)
     assert len(expected["results"][0]["faces"]) == (15 if kind == "crowd" else 1)
+    # The worker searches for the faces in parts of varying size, which can change a last digit.
+    for face in expected["results"][0]["faces"]:
+        face["threshold"] = pytest.approx(face["threshold"], abs=2e-4)
+        for hit in face["hits"]:
+            hit["score"] = pytest.approx(hit["score"], abs=1e-5)
     assert api.post("/v1/search?k=30", files={"image": ("probe", data)}).json() == expected
 
 
