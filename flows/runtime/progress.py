@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 _SECONDS_BETWEEN_LINES = 10
+_PACE_SECONDS = 1800  # the estimate goes by the pace within so long, since one part of the work may take minutes
 
 logger = logging.getLogger(__name__)
 
@@ -24,24 +25,22 @@ def progress(unit: str, total: int) -> Iterator[Callable[[int], None]]:
         console=Console(stderr=True),
         transient=True,
         refresh_per_second=2,
+        speed_estimate_period=_PACE_SECONDS,
+        get_time=time.monotonic,
         redirect_stdout=False,
         disable=not sys.stderr.isatty(),
     )
     task = bar.add_task(unit, total=total)
-    started = last_line = time.monotonic()
+    last_line = time.monotonic()
 
     def advance(count: int) -> None:
         nonlocal last_line
         bar.advance(task, count)
         if bar.disable and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
             last_line = time.monotonic()
-            logger.info("%s", progress_line(int(bar.tasks[0].completed), total, unit, last_line - started))
+            done, seconds = bar.tasks[0].completed, bar.tasks[0].time_remaining
+            left = f", about {timedelta(seconds=seconds)} left" if seconds else ""
+            logger.info("%s of %s %s%s", f"{done:,.0f}", f"{total:,}", unit, left)
 
     with bar:
         yield advance
-
-
-def progress_line(done: int, total: int, unit: str, seconds: float) -> str:
-    """How far the work is after so many seconds, and the time that is left at the same pace."""
-    left = f", about {timedelta(seconds=round(seconds * (total - done) / done))} left" if 0 < done < total else ""
-    return f"{done:,} of {total:,} {unit}{left}"

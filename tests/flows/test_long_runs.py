@@ -1,21 +1,27 @@
+from types import SimpleNamespace
+
 import pytest
 
 from flows.migrate import _stretches
-from flows.runtime.progress import progress_line
+from flows.runtime.progress import progress
 from schemas.log import Recipe, Snapshot, TableFile
 
 
-@pytest.mark.parametrize(
-    ("done", "line"),
-    [
-        (0, "0 of 10,000 photos"),
-        (100, "100 of 10,000 photos, about 1:39:00 left"),
-        (7500, "7,500 of 10,000 photos, about 0:00:20 left"),
-        (10_000, "10,000 of 10,000 photos"),
-    ],
-)
-def test_a_line_of_progress_has_an_estimate(done, line):
-    assert progress_line(done, 10_000, "photos", 60) == line
+def test_lines_of_progress_have_an_estimate_that_leaves_out_the_start(monkeypatch):
+    clock, lines = SimpleNamespace(now=0, monotonic=lambda: clock.now), []
+    monkeypatch.setattr("flows.runtime.progress.time", clock)
+    monkeypatch.setattr(
+        "flows.runtime.progress.logger", SimpleNamespace(info=lambda text, *parts: lines.append(text % parts))
+    )
+    with progress("photos", 4000) as advance:
+        for clock.now in (600, 660, 720, 780):
+            advance(1000)
+    assert lines == [
+        "1,000 of 4,000 photos",
+        "2,000 of 4,000 photos, about 0:02:00 left",
+        "3,000 of 4,000 photos, about 0:01:00 left",
+        "4,000 of 4,000 photos",
+    ]
 
 
 @pytest.mark.parametrize(("files", "tasks"), [(1, 59), (200, 1600), (34_000, 34_000)])
