@@ -74,10 +74,11 @@ def throughput(port, bodies, clients, seconds=5):
 
 
 def latencies(port, gallery, queries, bodies, photos):
-    ask, searcher = Client(port), Searcher(View.latest(open_gallery(Settings.load(gallery=gallery))))
+    searcher = Searcher(View.latest(open_gallery(Settings.load(gallery=gallery))))
     here, there = [], []
     for at in range(0, 1000, 200):  # in turns, since the machine's speed drifts
         here += [timed(searcher.search, query[None], 10, 0.01)[1] for query in queries[at : at + 200]]
+        ask = Client(port)  # the worker closes an idle connection
         there += [timed(ask.ok, VECTORS, body)[1] for body in bodies[at : at + 200]]
     print(f"one vector: {np.median(there) * 1e3:.2f} ms, in-process {np.median(here) * 1e3:.2f} ms")
     np.save(bulk := io.BytesIO(), queries)
