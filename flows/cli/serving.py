@@ -30,6 +30,8 @@ def serve(
     json: Json = False,
 ) -> None:
     """Run the query worker: the HTTP API and the console."""
+    # Arrow's own allocator keeps what each thread has freed. The system's gives it back when the worker trims it.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     from schemas.settings import Settings
     from schemas.summaries import Addresses
     from workers.query import server
