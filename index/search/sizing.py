@@ -21,11 +21,12 @@ _LEAST_REACH = 24
 _ROW_BYTES = 220  # id, path, identity and box, and the terms
 _USABLE_MEMORY = 0.6  # the rest is for the tail, the networks and the page cache
 
-# Rates of one AMD EPYC (Zen 5) core in `python -m benchmarks.index`; they only feed the estimates.
+# Rates of one AMD EPYC core in `python -m benchmarks.index`: Zen 5 for builds, and Zen 3 for searches of one and ten
+# million faces. They only feed the estimates.
 _BUILD_SECONDS_A_FACE, _BUILD_SECONDS_A_VALUE = 4e-5, 9e-8
-_SECONDS_A_QUERY, _SECONDS_A_BYTE = 6e-5, 5e-11  # in each shard, and for each byte of code that is scanned
+_SECONDS_A_QUERY, _SECONDS_A_BYTE = 2e-5, 1.1e-10  # in each shard, and for each byte of code that is scanned
 _EXACT_SECONDS_A_VALUE = 4e-11
-_SHARE_AT_1000_LISTS, _SHARE_FALL = 0.3, 0.25  # of the lists that a search scans, and the power by which that falls
+_SHARE_AT_1000_LISTS, _SHARE_FALL = 0.4, 0.07  # of the lists that a search scans, and the power by which that falls
 
 
 def shard_size_for(faces: int) -> int:
