@@ -65,7 +65,7 @@ def _switch(job: Job, recipe: Recipe, run: MapFunction, settings: Settings) -> N
     first = job.view.snapshot
     staged = _staged(job, recipe, 0, run, settings)
     blank = {"recipe": recipe, "release": Release(covers=0, shards=()), "calibration": None}
-    switched = first.after([Commit(job=job.id, change=_replacing(first, staged))])
+    switched = first.after([Commit.new(job.id, _replacing(first, staged))])
     view = View(job.objects, switched.model_copy(update=blank))
     release, _ = make_release(view, job.id, run, True, settings.shard_size)
     regions = pack_regions(view.snapshot, settings.model_copy(update={"model": None}))

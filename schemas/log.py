@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, model_validator
 
 from schemas.options import Quality
 
@@ -217,11 +217,15 @@ class Commit(Record):
     """One entry of the log. `id` is unique, so that a job can tell whether a stored commit is its own."""
 
     format: int = FORMAT
-    id: str = Field(default_factory=lambda: uuid.uuid4().hex)
+    id: str
     job: str
-    time: float = Field(default_factory=time.time)
+    time: float
     change: Change
     retired: tuple[str, ...] = ()  # files that are in the snapshot before this commit and not in the snapshot after
+
+    @classmethod
+    def new(cls, job: str, change: Change) -> Self:
+        return cls(id=uuid.uuid4().hex, job=job, time=time.time(), change=change)
 
     @model_validator(mode="before")
     @classmethod

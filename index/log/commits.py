@@ -78,7 +78,7 @@ class Log:
         if self._versions_after(snapshot.version):
             self.commit(snapshot.version + 1)  # raises if that commit is lost: writing in its place would hide the gap
             return None
-        before, commit = snapshot, Commit(job=job, change=change)
+        before, commit = snapshot, Commit.new(job, change)
         snapshot = before.after([commit])
         retired = {blob.name for blob in before.blobs} - {blob.name for blob in snapshot.blobs}
         commit = commit.model_copy(update={"retired": tuple(sorted(retired))})

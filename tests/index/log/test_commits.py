@@ -150,3 +150,13 @@ def test_replaying_commits_together_is_replaying_them_one_by_one(place):
     empty = Snapshot(recipe=latest.recipe)
     assert empty.after(commits) == reduce(Snapshot.after, ([commit] for commit in commits), empty) == latest
     assert latest.after([]) is latest
+
+
+@pytest.mark.parametrize("field", ["id", "time"])
+def test_a_commit_that_lacks_a_field_is_damaged(gallery, field):
+    objects, key = create(gallery), "log/000000000001.json"
+    stored = json.loads(objects.get(key))
+    del stored[field]
+    objects.put(key, json.dumps(stored).encode())
+    with pytest.raises(GalleryError, match="damaged"):
+        Log(objects).require()
