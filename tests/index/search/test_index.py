@@ -1,7 +1,6 @@
 import shutil
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import faiss
@@ -12,38 +11,21 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from benchmarks.synthetic import Faces
-from index import gpus
-from index.objects.blobs import local_blob
 from index.objects.opening import open_objects
-from index.search import gpu, quantizer
+from index.search import quantizer
 from index.search import searcher as searcher_module
 from index.search.filters import Filter
-from index.search.quantizer import Quantizer
 from index.search.searcher import Searcher
-from index.search.shard import OpenShard, records_of, scan, vectors_in
+from index.search.shard import OpenShard, records_of, vectors_in
 from index.search.shard_set import ShardSet
 from index.search.terms import rows_passing, terms_of
 from index.tables.job import Job
 from index.text import composed
-from schemas.errors import GalleryError, GpuError
+from schemas.errors import GalleryError
 from schemas.log import Change
-from schemas.options import Device
-from schemas.settings import Settings
 from schemas.tables import HITS
 from tests.galleries import add, build, create, random_vectors, remove, searcher, view_of
-from workers.service.session import open_searcher
-
-SIZE = 60_000
-FACES = Faces(128)
-VECTORS = np.vstack([FACES.block(0)[1], FACES.block(1, SIZE - 50_000)[1]])
-PROBES = FACES.mated_probes(1000)[1]
-
-
-@pytest.fixture(scope="module")
-def indexed(tmp_path_factory):
-    objects = create(str(tmp_path_factory.mktemp("indexed")), 128)
-    add(objects, VECTORS, identities=np.arange(SIZE) // 4)
-    return objects, build(objects, shard_size=30_000)
+from tests.index.search.conftest import FACES, PROBES, SIZE, VECTORS
 
 
 @pytest.fixture
@@ -242,90 +224,6 @@ def test_one_person_with_10000_photos_crowds_nobody_out(copy):
     names = [hit.identity for hit in result.hits]
     assert names[:2] == ["0", "star"]
     assert len(set(names)) == 5
-
-
-@pytest.fixture
-def first_shard(indexed, cache):
-    objects, release = indexed[0], view_of(indexed[0]).snapshot.release
-    trained = Quantizer.load(local_blob(objects, release.training.file))
-    return OpenShard(objects, release.shards[0], 128), trained
-
-
-def test_the_8_bit_loading_that_gpus_take_agrees_with_fast_scan(first_shard):
-    shard, trained = first_shard
-    eight_bit = gpu.as_8_bit(shard.codes, trained.flat_index())
-    projected = trained.project(PROBES[:200])
-    lists = trained.probe(projected, 12)
-    fast, plain = scan(shard.codes, projected, lists, 20), scan(eight_bit, projected, lists, 20, lists_a_call=5)
-    assert (eight_bit.pq.M, eight_bit.pq.nbits, eight_bit.by_residual) == (16, 8, True)
-    assert np.abs(fast.scores - plain.scores).max() < 0.02  # fast-scan rounds its tables to bytes
-    assert np.mean([len(set(a) & set(b)) for a, b in zip(fast.rows, plain.rows, strict=True)]) > 19
-
-
-@pytest.fixture
-def logical_gpus(monkeypatch):
-    """GPUs with the free memory in `free`, whose indexes stay on the CPU. `used` lists the GPU of each copy."""
-    state = SimpleNamespace(free=[], used=[], generation=9, failure=None)
-
-    def on_gpu(index, number):
-        if state.failure:
-            raise RuntimeError(state.failure)
-        state.used.append(number)
-        return index
-
-    monkeypatch.setattr(gpus, "visible", lambda: [gpus.Gpu(n, 0, state.generation) for n in range(len(state.free))])
-    monkeypatch.setattr(gpus, "free_memory", lambda each: state.free[each.number])
-    monkeypatch.setattr(faiss, "get_num_gpus", lambda: len(state.free) or pytest.fail("FAISS may abort here"))
-    monkeypatch.setattr(gpu, "_on_gpu", on_gpu)
-    return state
-
-
-def nearest_on(objects, device, lasting=True):
-    with open_searcher(view_of(objects), Settings.load(device=device), lasting) as opened:
-        return opened.nearest(PROBES[:20], 1).ranking.scores
-
-
-@pytest.mark.parametrize(
-    ("device", "lasting", "free", "used"),
-    [
-        ("auto", True, [8e9, 8e9], [0, 1]),
-        ("auto", True, [1e9, 8e9], [1, 1]),
-        ("auto", True, [1e9], []),
-        ("auto", True, [], []),
-        ("auto", False, [8e9], []),
-        ("cpu", True, [8e9], []),
-        ("cuda", False, [8e9], [0, 0]),
-    ],
-)
-def test_shards_go_to_the_gpus_that_are_allowed_and_have_room(indexed, logical_gpus, device, lasting, free, used):
-    logical_gpus.free = free
-    assert nearest_on(indexed[0], device, lasting) == pytest.approx(nearest_on(indexed[0], "cpu"))
-    assert logical_gpus.used == used
-
-
-def test_a_card_that_faiss_has_no_kernels_for_is_left_alone(indexed, logical_gpus):
-    logical_gpus.free, logical_gpus.generation = [8e9], 6
-    nearest_on(indexed[0], "auto")
-    assert logical_gpus.used == []
-
-
-def test_a_failed_copy_keeps_the_cpu_codes_unless_cuda_was_asked_for(indexed, logical_gpus):
-    logical_gpus.free, logical_gpus.failure = [8e9], "StandardGpuResources: alloc fail"
-    assert nearest_on(indexed[0], "auto") == pytest.approx(nearest_on(indexed[0], "cpu"))
-    with pytest.raises(GpuError, match="alloc fail"):
-        nearest_on(indexed[0], "cuda")
-
-
-@pytest.mark.gpu
-def test_a_gpu_proposes_the_same_candidates(first_shard):
-    shard, trained = first_shard
-    projected = trained.project(PROBES[:200])
-    lists = trained.probe(projected, 12)
-    on_cpu = shard.candidates(projected, lists, 20).rows
-    (shard.on_gpu,) = gpu.cloned([(shard.codes, 2 << 20)], trained.flat_index(), Device.CUDA)
-    assert shard.on_gpu
-    on_gpu = shard.candidates(projected, lists, 20).rows
-    assert np.mean([len(set(a) & set(b)) for a, b in zip(on_cpu, on_gpu, strict=True)]) > 18.5
 
 
 def test_with_many_lists_a_face_still_goes_to_one_of_its_nearest(first_shard):
