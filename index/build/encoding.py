@@ -1,7 +1,7 @@
 """A shard's codes: one or more for each template, and one for each face that its template would not lead to."""
 
 from statistics import NormalDist
-from typing import Any
+from typing import Any, NamedTuple
 
 import faiss
 import numpy as np
@@ -15,23 +15,31 @@ from schemas.arrays import Floats, Ints, Mask
 HEAVY = 16  # faces; a template of so many is stored in several lists
 _FACES_AT_ONCE = 1 << 12
 _ROUNDING = 0.01
+_MOST_OUTLIERS = 1 << 15  # of a shard; a probe that is an outlier itself is compared with them all
 _SOME_LISTS = 256
 _DOUBTFUL = 2  # of those, that score above a face's own list; at the reach, 16 would
 _RIVALS = 2  # strangers' codes in the whole shard that may be expected to score above a face's own code
 
 
-def encoded(shard: Stored, quantizer: Quantizer) -> tuple[bytes, float]:
-    """The `codes` file, and the lists' imbalance."""
+class Encoded(NamedTuple):
+    codes: bytes
+    imbalance: float  # of the lists
+    outliers: Ints  # rows, in order
+
+
+def encoded(shard: Stored, quantizer: Quantizer) -> Encoded:
     codes, templates = quantizer.empty_codes(), shard.templates()
     deviations = NormalDist().inv_cdf(1 - _RIVALS / max(len(templates), shard.size // 8, 100))
+    oddness = np.zeros(shard.size, np.float32)
     for vectors, numbers in shard.blocks(templates):
         firsts, counts = shard.spans(numbers)
-        lists, recalled = _add(codes, quantizer, quantizer.project(vectors), numbers, counts >= HEAVY)
+        projected, oddness[firsts] = quantizer.project_with_outliers(vectors)
+        lists, recalled = _add(codes, quantizer, projected, numbers, counts >= HEAVY)
         several = np.flatnonzero(counts > 1)
         rows, owners = rows_in(firsts[several], counts[several]), np.repeat(several, counts[several])
         for at in range(0, len(rows), _FACES_AT_ONCE):
             part, its = rows[at : at + _FACES_AT_ONCE], owners[at : at + _FACES_AT_ONCE]
-            faces = quantizer.project(plain := shard.vectors(part))
+            faces, oddness[part] = quantizer.project_with_outliers(plain := shard.vectors(part))
             astray = _astray(quantizer, faces, lists[its], recalled, its, deviations)
             # Such a face's code leads to its template, and so to all its person's faces, unless that would stay shut.
             is_shut = np.vecdot(plain, vectors[its]) < quantizer.sure_score + _ROUNDING
@@ -41,7 +49,9 @@ def encoded(shard: Stored, quantizer: Quantizer) -> tuple[bytes, float]:
     fast_scan = faiss.IndexIVFPQFastScan(codes)
     fast_scan.quantizer.reset()  # the centroids are stored once, in the training
     sizes = np.array([codes.get_list_size(number) for number in range(codes.nlist)])
-    return faiss.serialize_index(fast_scan).tobytes(), imbalance(sizes)
+    outliers = np.flatnonzero(oddness > 0)
+    outliers = np.sort(outliers[np.argsort(-oddness[outliers])[:_MOST_OUTLIERS]])
+    return Encoded(faiss.serialize_index(fast_scan).tobytes(), imbalance(sizes), outliers)
 
 
 def _add(codes: Any, quantizer: Quantizer, projected: Floats, numbers: Ints, heavy: Mask) -> tuple[Ints, Floats]:

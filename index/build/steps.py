@@ -30,6 +30,7 @@ _LEAST_TEMPLATES = 2000  # to train on; with fewer, the faces serve
 
 class _Codes(Record):
     codes: Blob
+    outliers: Blob | None
     imbalance: float
     templates: int
 
@@ -120,9 +121,14 @@ class Steps:
         def make() -> _Codes:
             quantizer = Quantizer.load(verified_blob(objects, training.file))
             opened = without_codes(objects, shard, self._dimension)
-            data, spread = encoded(opened, quantizer)
-            blob = store_bytes(objects, file_name(self.job, "codes"), data)
-            return _Codes(codes=blob, imbalance=spread, templates=len(opened.templates()))
+            codes, spread, outliers = encoded(opened, quantizer)
+            listed = outliers.astype("<i8").tobytes()
+            return _Codes(
+                codes=store_bytes(objects, file_name(self.job, "codes"), codes),
+                outliers=store_bytes(objects, file_name(self.job, "outliers"), listed) if listed else None,
+                imbalance=spread,
+                templates=len(opened.templates()),
+            )
 
         self.view.require_lease(self.job)
         inputs = f"codes of {shard.vectors.sha256} under {training.file.sha256}"

@@ -25,9 +25,10 @@ _EARLY_PROBES = 6000
 _LIST_MISSES = 0.002  # the share of probes whose own list may go unscanned
 # Of the best hit, and of all matches, which include the chance matches that no template leads to:
 _LEAST_RECALL = np.array([0.993, 0.99])  # below this, more lists are scanned
+_AMPLE_RECALL = np.array([0.997, 0.995])  # what lies above this may be spent on speed, besides the following
 _CODE_MISSES = np.array([0.001, 0.004])  # that too few candidates may cost
 _EARLY_MISSES = np.array([0.001, 0.0015])  # that ending early may cost
-_LEAST_CANDIDATES, _MOST_CANDIDATES = 16, 512
+_CANDIDATES = 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512
 _USUAL_RATE = 0.01
 # In steps from the usual score between strangers to the best score that a stranger usually finds:
 _NEAR, _MATCH, _CLEAR = 0.85, 1.2, 1.6
@@ -39,7 +40,7 @@ def tune(view: View, shard: OpenShard, quantizer: Quantizer, faces: int) -> Tuni
     trial = _Trial(view, shard, quantizer, photos)
     probes = max(reach(lists), _lists_needed(shard, quantizer, photos))
     tuning = Tuning(
-        probes=probes, candidates=_MOST_CANDIDATES, recall=0, faces=faces, near=trial.near, clear=trial.clear
+        probes=probes, candidates=_CANDIDATES[-1], recall=0, faces=faces, near=trial.near, clear=trial.clear
     )
 
     def changed(**settings: float) -> Tuning:
@@ -47,9 +48,10 @@ def tune(view: View, shard: OpenShard, quantizer: Quantizer, faces: int) -> Tuni
 
     while ((recalls := trial.recalls(tuning)) < _LEAST_RECALL).any() and tuning.probes < lists:
         tuning = changed(probes=min(lists, math.ceil(1.25 * tuning.probes)))
-    candidates = _LEAST_CANDIDATES
-    while ((fewer := trial.recalls(changed(candidates=candidates))) < recalls - _CODE_MISSES).any():
-        candidates *= 2
+    for candidates in _CANDIDATES:
+        fewer = trial.recalls(changed(candidates=candidates))
+        if (fewer >= np.minimum(_AMPLE_RECALL, recalls - _CODE_MISSES)).all():
+            break
     tuning, recalls = changed(candidates=candidates), fewer
     if shard.is_grouped:
         tuning, recalls = _ending_early(trial, tuning, recalls, photos.probes(_EARLY_PROBES, 1), reach(lists))
@@ -67,9 +69,9 @@ def _ending_early(
     whole = trial.search(tuning, probes)
     while 2 * first <= tuning.probes:
         early = tuning.model_copy(update={"first_probes": first})
-        kept = trial.shares_found(whole, trial.search(early, probes), probes)
-        if (kept >= 1 - _EARLY_MISSES).all():
-            return early, recalls * kept
+        lower = recalls * trial.shares_found(whole, trial.search(early, probes), probes)
+        if (lower >= np.minimum(_AMPLE_RECALL, recalls - _EARLY_MISSES)).all():
+            return early, lower
         first = math.ceil(1.5 * first)
     return tuning, recalls
 

@@ -20,6 +20,8 @@ _VARIANCE_KEPT = 0.9
 _LEAST_CODED = 128  # dimensions; fewer save nothing, and lose faces that are unlike most of the gallery
 _HELD_OUT = 32  # every 32nd face is held out, to learn how far from a centroid faces usually lie
 _REMOTE_SPREADS = 2.5  # a face is remote if it scores this many deviations below the median with its centroid
+_OUTLIER_SPREADS = 6  # a face is an outlier if the projection keeps this many deviations less of it than usual
+_ROUNDING = 0.01
 MOST_LISTS = 4  # that one template is stored in
 # Sample faces in a list. A centroid of fewer faces would be one person's vector, which no erasure could remove.
 _LEAST_MEMBERS = 4
@@ -41,6 +43,7 @@ class Quantizer:
     codebooks: Floats  # flat, as FAISS holds them
     remote: float = 0  # a face that scores less with its nearest centroid lies far from all of them
     code_bytes: int = LONG_CODE
+    least_kept: float = 0  # share of a face's squared length that the projection keeps, unless it is an outlier
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -60,6 +63,14 @@ class Quantizer:
     def project(self, vectors: Floats) -> Floats:
         """Centre the vectors, project them onto the coded axes, and scale them to unit length."""
         return _projected(vectors, self.mean, self.axes)
+
+    def project_with_outliers(self, vectors: Floats) -> tuple[Floats, Floats]:
+        """As `project`, and for each vector a figure that is positive for an outlier, and grows with its oddness.
+
+        An outlier lies largely off the coded axes, so codes say little of its scores with other outliers.
+        """
+        coded, kept = _coded(vectors, self.mean, self.axes)
+        return unit(coded), self.least_kept - kept
 
     def assign(self, projected: Floats) -> Ints:
         """The list that each face is stored in."""
@@ -163,7 +174,10 @@ def train(
     codec.train(some - centroids[nearest])
     low, usual = np.quantile(length * unseen_scores, [0.16, 0.5])  # one standard deviation apart
     remote = float(usual - _REMOTE_SPREADS * (usual - low))
-    quantizer = Quantizer(mean, axes, centroids, faiss.vector_to_array(codec.centroids), remote, code_bytes)
+    low, usual = np.quantile(_coded(first, mean, axes)[1], [0.16, 0.5])
+    least_kept = float(usual - _OUTLIER_SPREADS * (usual - low) - _ROUNDING)
+    codebooks = faiss.vector_to_array(codec.centroids)
+    quantizer = Quantizer(mean, axes, centroids, codebooks, remote, code_bytes, least_kept)
     return quantizer, imbalance(np.bincount(nearest, minlength=lists))
 
 
@@ -187,6 +201,13 @@ def _principal_axes(centred: Floats, random: np.random.Generator) -> Floats:
 
 def _projected(vectors: Floats, mean: Floats, axes: Floats) -> Floats:
     return unit(vectors @ axes - mean @ axes)
+
+
+def _coded(vectors: Floats, mean: Floats, axes: Floats) -> tuple[Floats, Floats]:
+    """The centred vectors on the coded axes, and the share of each one's squared length that is left."""
+    coded = vectors @ axes - mean @ axes
+    whole = np.vecdot(vectors, vectors) - 2 * (vectors @ mean) + mean @ mean
+    return coded, np.vecdot(coded, coded) / np.maximum(whole, np.float32(1e-9))
 
 
 def _flat(centroids: Floats) -> Any:

@@ -2,7 +2,7 @@
 
 `rows` is an Arrow file with what a hit shows. `vectors` has a record for each of those rows, and after them a record
 for each template of several faces. `codes` is an IVF-PQ fast-scan index whose ids are the numbers of records; it only
-proposes candidates. `terms` is described in terms.py.
+proposes candidates. `outliers` has row numbers. `terms` is described in terms.py.
 """
 
 import mmap
@@ -125,6 +125,7 @@ class OpenShard(Stored):
         self.on_gpu: Any = None  # a copy of `codes`
         self._decoded: tuple[Ints | None, list[tuple[Floats, Ints]]] = None, []
         self._terms = shard.terms and mapped_table(objects, local_blob(objects, shard.terms))
+        self.outliers = np.fromfile(verified_blob(objects, shard.outliers), "<i8") if shard.outliers else None
         with _reading(objects):  # FAISS cannot map fast-scan codes
             self.codes: Any = shard.codes and faiss.read_index(str(local_blob(objects, shard.codes)))
         if self.codes:
@@ -165,7 +166,7 @@ class OpenShard(Stored):
 
 
 def without_codes(objects: Objects, shard: Shard, dimension: int) -> OpenShard:
-    return OpenShard(objects, shard.model_copy(update={"codes": None, "terms": None}), dimension)
+    return OpenShard(objects, shard.model_copy(update=dict.fromkeys(["codes", "terms", "outliers"])), dimension)
 
 
 def scan(index: Any, projected: Floats, lists: Lists, count: int, lists_a_call: int | None = None) -> Ranking:

@@ -1,6 +1,7 @@
 """Searching one shard: its codes propose templates, and the faces of the best templates are scored exactly."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -11,6 +12,7 @@ from index.search.quantizer import Quantizer
 from index.search.ranking import Ranking, best, exact, merged
 from index.search.shard import Lists, OpenShard
 from index.search.templates import rows_in
+from index.tables.keys import among
 from schemas.arrays import Floats, Ints, Mask
 from schemas.log import Tuning
 from schemas.readability import Readability
@@ -61,13 +63,16 @@ class Asked(NamedTuple):
     list_scores: Floats
     list_numbers: Ints
     clear: Floats
+    is_outlier: Mask
 
     @classmethod
     def of(cls, queries: Floats, quantizer: Quantizer, effort: Effort, readability: Readability) -> Self:
-        projected = quantizer.project(queries)
+        projected, oddness = quantizer.project_with_outliers(queries)
         # What scores high with a poor probe is likely as poor.
         clear = raised(effort.clear, 2 * readability.penalties(queries))
-        return cls(queries, projected, *quantizer.probe(projected, effort.lists, effort.first_lists), clear)
+        return cls(
+            queries, projected, *quantizer.probe(projected, effort.lists, effort.first_lists), clear, oddness > 0
+        )
 
     def only(self, wanted: Ints | Mask) -> Asked:
         return Asked._make(each[wanted] for each in self)
@@ -80,6 +85,7 @@ def search_shard(shard: OpenShard, asked: Asked, effort: Effort, dead: Ints, all
     """Search by the codes, and exactly for the queries that the codes cannot settle.
 
     More candidates are fetched while too few faces are live and allowed, or while most candidates are near.
+    A query that is an outlier is also compared with each of the shard's outliers.
     """
     k, size = effort.k, len(asked.queries)
     scores, rows = np.full((size, k), -np.inf, np.float32), np.full((size, k), -1)
@@ -99,6 +105,10 @@ def search_shard(shard: OpenShard, asked: Asked, effort: Effort, dead: Ints, all
         crowded = (2 * near > count) & (effort.follows_crowds and _MORE * count <= _MOST_IN_A_CROWD)
         lists_hold_more = candidates[:, -1] >= 0
         pending, times = pending[lists_hold_more & (crowded | (found.rows[:, -1] < 0))], _MORE * times
+    if shard.outliers is not None and (odd := asked.is_outlier).any():
+        outliers = shard.outliers if allowed is None else shard.outliers[among(shard.outliers, allowed)]
+        both = Ranking(scores[odd], rows[odd]), shard.search_exactly(asked.queries[odd], k, dead, outliers)
+        scores[odd], rows[odd] = _best_of(both, k)
     pending = np.union1d(pending, np.flatnonzero((rows >= 0).sum(axis=1) < effort.least_hits))
     if len(pending):
         scores[pending], rows[pending] = shard.search_exactly(asked.queries[pending], k, dead, allowed)
@@ -140,11 +150,16 @@ def _faces_of(
         if is_large.any():
             parts.append(_in_blocks(shard, queries, firsts, np.where(is_large, counts, 0), effort.k, dead, allowed))
         parts.append(_one_by_one(shard, queries, firsts, np.where(is_large, 0, counts), dead, allowed))
+    return _best_of(parts, effort.k), near_faces  # a face can be a candidate by itself and through its template
+
+
+def _best_of(parts: Sequence[Ranking], k: int) -> Ranking:
+    """The k best faces of these rankings, which may have faces in common."""
     scores, rows = map(np.hstack, zip(*parts, strict=True))
-    if len(parts) > 1:  # a face can be a candidate by itself and through its template
+    if len(parts) > 1:
         lines, order = np.arange(len(rows))[:, None], np.argsort(rows, axis=1)
         scores, rows = scores[lines, order], _once_each(rows[lines, order])
-    return best(scores, rows, effort.k), near_faces
+    return best(scores, rows, k)
 
 
 def _once_each(numbers: Ints) -> Ints:

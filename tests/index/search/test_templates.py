@@ -137,6 +137,26 @@ def test_a_person_with_20000_faces_is_read_only_for_a_probe_that_is_near(gallery
     assert sum(read) < 1000
 
 
+def test_a_small_group_that_lies_off_the_coded_axes_gets_all_its_matches(gallery):
+    """They span few dimensions, so they match each other by chance, and grouping merges some of them."""
+    axes = np.linalg.qr(np.random.default_rng(0).standard_normal((DIMENSION, 64)))[0].T.astype(np.float32)
+    few = Faces(64, seed=1, photos=2)
+    vectors, probes = np.vstack([VECTORS, few.block(0, 600)[1] @ axes]), few.mated_probes(300, 600)[1] @ axes
+    objects = create(gallery, DIMENSION)
+    add(objects, vectors)
+    build(objects)
+    group(objects)
+    remove(objects, [f"/photos/{SIZE}.jpg"])
+    scores = probes @ vectors.T
+    scores[:, SIZE] = -1
+    wanted = np.argwhere(scores >= searcher(objects).matcher.threshold(0.01, len(vectors)).threshold)
+    found = rows_found(objects, probes, 100)
+    assert len(wanted) > 2 * len(probes)
+    assert (found[wanted[:, 0]] == wanted[:, 1:]).any(axis=1).mean() > 0.995
+    assert SIZE not in found
+    assert all(len(set(line)) == 100 for line in found)
+
+
 def test_better_photos_are_searched_with_fewer_lists(tmp_path):
     def share(faces):
         people, vectors = faces.block(0, SIZE)
