@@ -13,7 +13,7 @@ import psutil
 FACEDEX = [sys.executable, "-m", "flows.cli"]
 
 
-def measured(*arguments, **environment):
+def measured(*arguments, driver_only=False, **environment):
     """The command's JSON, its seconds, and the most memory that any of its processes held, mapped files apart."""
     command, started, peak = [*FACEDEX, *map(str, arguments), "--json"], time.perf_counter(), 0
     with (
@@ -22,7 +22,10 @@ def measured(*arguments, **environment):
     ):
         while process.poll() is None:
             with suppress(psutil.Error):
-                family = [parent := psutil.Process(process.pid), *parent.children(recursive=True)]
+                family = [
+                    parent := psutil.Process(process.pid),
+                    *([] if driver_only else parent.children(recursive=True)),
+                ]
                 peak = max(peak, *(own_memory(member) for member in family))
             with suppress(subprocess.TimeoutExpired):
                 process.wait(0.05 if time.perf_counter() - started < 2 else 0.25)

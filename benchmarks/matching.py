@@ -17,6 +17,7 @@ import io
 import random
 import shutil
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 import cv2
@@ -109,7 +110,8 @@ def galleries(folder, pack, enrolled, others, scenes):
 
 def first_hits(views, vectors, settings):
     for view in views:
-        with open_searcher(view, settings) as searcher:
+        with ExitStack() as stack:
+            searcher = open_searcher(stack, view, settings)
             yield [result.hits[0] for result in searcher.search(vectors, 1, 0.01)]
 
 

@@ -111,8 +111,7 @@ def main(given):
     command("check", "check")
     summary = command("first cleanup", "cleanup", "--grace", "0s")
     print(f"{summary['faces_examined']:,} faces examined", flush=True)
-    if summary["all_examined"]:
-        command("cleanup, nothing new", "cleanup")
+    command("cleanup, nothing new", "cleanup")
     if given.learning:
         command("evaluate identify", "evaluate", "identify", given.photos)
         command("train", "train", given.photos, "--out", "pack", "--force")

@@ -7,7 +7,6 @@ import os
 from collections.abc import Sequence
 from datetime import date, timedelta
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
 from schemas.errors import UsageError
@@ -73,10 +72,10 @@ class Gallery:
         return start(ingest, os.fspath(source), self._settings(model=model, labels=labels, **flags))
 
     def import_(self, file: Location, *, model: Location | None = None) -> ImportSummary:
-        """Add the vectors of a Parquet file."""
+        """Add the vectors of a Parquet file, or of those in a folder or under an S3 prefix."""
         from flows.import_vectors import import_vectors
 
-        return import_vectors(Path(file), self._settings(model=model))
+        return import_vectors(os.fspath(file), self._settings(model=model))
 
     @overload
     def reindex(self, *, full: bool = False, shard_size: int | None = None) -> ReindexSummary: ...
@@ -173,10 +172,10 @@ class Gallery:
         return status(self._settings(fpir=fpir))
 
     def export(self, file: Location, *, photos: bool = False, person: str | None = None) -> ExportSummary:
-        """Write the live faces, or the photos, to one Parquet file: all of them, or one person's."""
+        """Write the live faces, or the photos, to a Parquet file or a folder of them: all, or one person's."""
         from workers.service.inspecting import export
 
-        return export(self._settings(), "photos" if photos else "faces", Path(file), person)
+        return export(self._settings(), "photos" if photos else "faces", os.fspath(file), person)
 
     def check(self) -> CheckSummary:
         """Verify every file against the log. Problems are listed in the result, and not raised."""

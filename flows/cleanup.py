@@ -1,6 +1,5 @@
 """The cleanup flow: fold copies, review labels, purge what is dead, and delete what nothing needs."""
 
-import math
 import time
 from functools import partial
 
@@ -17,11 +16,9 @@ from index.upkeep.cleaning import clean, rehearse
 from schemas.errors import FacedexError
 from schemas.settings import Settings
 from schemas.summaries import CleanupSummary
-from workers.cluster.mapping import cluster_map, on_every_node
+from workers.cluster.sharing import map_for, on_every_node
 from workers.models.gallery_pack import missing_regions
 from workers.service.same_picture import same_picture
-
-_WORTH_A_LOCAL_RAY = 20_000_000  # faces; fewer are searched in this process, whose threads keep the cores busy
 
 
 @flow(name="cleanup")
@@ -34,7 +31,7 @@ def cleanup(settings: Settings, dry_run: bool = False, yes: bool = False) -> Cle
     if dry_run:
         summary = rehearse(objects, same_picture, settings, regions, yes)
     else:
-        with cluster_map(least_tasks=2 if snapshot.faces >= _WORTH_A_LOCAL_RAY else math.inf) as run:
+        with map_for(snapshot.faces) as run:
             summary = clean(objects, as_tasks(run), same_picture, settings, regions, yes)
             on_every_node(partial(_prune, objects))
     summary.seconds = round(time.monotonic() - started, 2)

@@ -1,12 +1,10 @@
 """The group flow: put the faces that are new, or all faces afresh, into people."""
 
-import math
 import time
 
 from prefect import flow
 
 from flows.runtime.command import run_as_command
-from flows.runtime.progress import progress
 from flows.runtime.steps import as_tasks, report, step
 from index.matching.calibration import recalibrate
 from index.objects.opening import open_gallery
@@ -14,14 +12,11 @@ from index.people.grouping import Grouper
 from index.people.listing import list_people
 from index.tables.job import Job
 from index.tables.view import View
-from schemas.privacy import cluster_address
 from schemas.settings import Settings
 from schemas.summaries import GroupSummary
-from workers.cluster.mapping import cluster_map
+from workers.cluster.sharing import map_for
 from workers.models.gallery_pack import missing_regions
-
-# Faces to group. Fewer are searched for in this process, whose threads keep this machine's cores busy.
-_WORTH_A_CLUSTER, _WORTH_A_LOCAL_RAY = 200_000, 20_000_000
+from workers.progress import progress
 
 
 @flow(name="group")
@@ -32,9 +27,8 @@ def group(settings: Settings, full: bool = False) -> GroupSummary:
         step(recalibrate)(job, True, missing_regions(job.head, settings))
         head = job.head
         faces = head.faces if full else head.rows_since(head.grouped.covers)
-        on_ray = faces >= (_WORTH_A_CLUSTER if cluster_address() else _WORTH_A_LOCAL_RAY)
-        with cluster_map(least_tasks=2 if on_ray else math.inf) as run, progress("faces", faces) as advance:
-            grouper = Grouper(job, as_tasks(run), on_ray, advance)
+        with map_for(faces) as run, progress("faces", faces) as advance:
+            grouper = Grouper(job, as_tasks(run), advance)
             grouped = grouper.group_all() if full else grouper.group_new()
         people = list_people(View(job.objects, job.head), limit=0).total
     summary = GroupSummary(people=people, faces_grouped=grouped, seconds=round(time.monotonic() - started, 2))

@@ -1,48 +1,70 @@
-"""Adding the vectors of a Parquet file to a gallery."""
+"""Adding the vectors of Parquet files to a gallery."""
 
 import time
-from pathlib import Path
+from collections import Counter
+from functools import partial
 
 from flows.runtime.housekeeping import Upkeep
-from flows.runtime.progress import progress
-from index.gallery.importing import PhotoKeys, import_rows
-from index.gallery.vector_file import VectorFile
+from index.gallery.importing import import_wave, in_waves
+from index.gallery.vector_file import Piece, VectorFile, dimension_of, files_at
 from index.log.commits import Log
 from index.objects.opening import open_gallery
+from index.tables import finished_steps
 from index.tables.job import Job
 from schemas.settings import Settings
 from schemas.summaries import ImportSummary
+from workers.cluster.sharing import map_for
 from workers.models.gallery_pack import ensure_gallery, model_of
+from workers.progress import progress
 from workers.vision.packs import find_pack
 
 
-def import_vectors(path: Path, settings: Settings) -> ImportSummary:
+def import_vectors(location: str, settings: Settings) -> ImportSummary:
     started = time.monotonic()
-    file = VectorFile(path)
+    source, entries = files_at(location)
+    first = VectorFile(source, entries[0])
+    about_rows = len(first) * sum(entry.size for entry in entries) // entries[0].size
     objects = open_gallery(settings)
     snapshot = Log(objects).latest()
-    dimension = snapshot.recipe.dimension if snapshot else file.dimension
-    if snapshot:
-        file.require_model(snapshot.recipe.model)
-    elif settings.model:
-        file.require_model(model_of(find_pack(settings.model)))
+    model = snapshot.recipe.model if snapshot else model_of(find_pack(settings.model)) if settings.model else None
 
-    with progress("rows checked", len(file)) as advance:  # all of them first, so that a bad one changes nothing
-        for rows in file.parts(dimension):
-            advance(len(rows))
-    dimension = ensure_gallery(objects, settings, dimension).dimension
+    with map_for(about_rows) as shared:
+        # A file that the workers cannot see is read in this process.
+        run = shared if all(shared(source.stat, [entries[0].key])) else map
+        files = [first, *run(partial(VectorFile, source), entries[1:])]
+        dimension = dimension_of(files, location)
+        dimension = snapshot.recipe.dimension if snapshot else dimension
+        for file in files:
+            file.require_model(model)
+        waves = in_waves([piece for file in files for piece in file.pieces(dimension)], dimension)
+        with progress("rows checked", sum(map(len, files))) as advance:  # first, so that a bad one changes nothing
+            for wave in waves:
+                advance(sum(run(partial(_check, dimension), wave)))
+        ensure_gallery(objects, settings, dimension)
 
-    summary = ImportSummary()
-    with Job(objects) as job, progress("rows stored", len(file)) as advance:
-        upkeep, photo_keys = Upkeep(job, settings), PhotoKeys()
-        for rows in file.parts(dimension):
-            counts = import_rows(job, rows, photo_keys)
-            summary.faces_accepted += counts["added"]
-            summary.faces_relabelled += counts["relabelled"]
-            summary.faces_erased_before += counts["erased"]
-            summary.faces_already_present += len(rows) - counts["added"] - counts["erased"]
-            advance(len(rows))
-            upkeep.in_mid_run()
-        summary.faces_grouped = upkeep.at_end()
-    summary.seconds = round(time.monotonic() - started, 2)
-    return summary
+        counts: Counter[str] = Counter()
+        with Job(objects) as job:
+            upkeep = Upkeep(job, settings)
+            with progress("rows stored", sum(map(len, files))) as advance:
+                for wave in waves:
+                    counts.update(import_wave(job, wave, run, with_receipt=wave is not waves[-1]))
+                    advance(sum(piece.rows for piece in wave))
+                    if wave is not waves[-1]:
+                        upkeep.in_mid_run()
+            finished_steps.forget(objects, finished_steps.IMPORTS)
+            grouped = upkeep.at_end()
+    return ImportSummary(
+        faces_accepted=counts["added"],
+        faces_relabelled=counts["relabelled"],
+        faces_erased_before=counts["erased"],
+        faces_already_present=counts["rows"] - counts["added"] - counts["erased"],
+        faces_grouped=grouped,
+        seconds=round(time.monotonic() - started, 2),
+    )
+
+
+def _check(dimension: int, piece: Piece) -> int:
+    """Raise at the piece's first row that cannot be used, or else return its number of rows."""
+    for _ in piece.parts(dimension):
+        pass
+    return piece.rows

@@ -13,7 +13,6 @@ from prefect import flow
 
 from flows.runtime.command import run_as_command
 from flows.runtime.housekeeping import Upkeep
-from flows.runtime.progress import progress
 from flows.runtime.steps import in_flight, report, step, warn
 from index.gallery.deletion import remove_missing
 from index.log.commits import Log
@@ -28,6 +27,7 @@ from schemas.summaries import IngestSummary
 from workers.ingest.batches import Assignment, Backlog, BatchResult
 from workers.ingest.ledger import Ledger, summary_of
 from workers.models.gallery_pack import adopt_settings, ensure_gallery
+from workers.progress import progress
 
 if TYPE_CHECKING:
     from workers.ingest.actors import PhotoActors
@@ -119,7 +119,7 @@ def _work_through(pending: Pending, assignment: Assignment, ledger: Ledger, upke
 
     # A run with nothing to do never loads Ray. A new gallery is sure to have work, so for a bucket Ray starts at once,
     # while the listing is under way.
-    start_at_once = assignment.source.is_remote and not snapshot.table("photos")
+    start_at_once = assignment.source.is_remote and not snapshot.rows("photos")
     if not start_at_once and first_round() is None:
         return
     from workers.ingest.actors import photo_actors

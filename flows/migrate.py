@@ -7,7 +7,6 @@ from functools import partial
 
 from prefect import flow
 
-from flows.runtime.progress import progress
 from flows.runtime.steps import as_tasks, report
 from index.build.release import make_release
 from index.matching.calibration import calibrate
@@ -17,7 +16,7 @@ from index.parallel import MapFunction, in_parts
 from index.sources.photo_files import photo_exists
 from index.tables import finished_steps
 from index.tables.job import Job
-from index.tables.view import Stretch, View
+from index.tables.view import Stretch, View, in_tasks
 from schemas.errors import InputError
 from schemas.log import Change, Commit, Recipe, Release, Snapshot, TableFile
 from schemas.options import Device
@@ -27,6 +26,7 @@ from schemas.tables import UPLOADED
 from workers.cluster.mapping import cluster_map
 from workers.models.gallery_pack import model_of, pack_regions
 from workers.models.reembedding import Reembedding
+from workers.progress import progress
 from workers.vision.packs import find_pack
 from workers.vision.pipeline import Pipeline
 
@@ -44,7 +44,7 @@ def migrate(model: str, settings: Settings) -> MigrateSummary:
     with Job(open_gallery(settings)) as job, cluster_map(_TASKS_WORTH_A_RAY, networks=settings) as run:
         changed = job.head.fingerprint != pack.fingerprint()
         if changed:
-            _refuse(_absent(job.view))
+            _refuse(_absent(job.view, run))
             dimension = Pipeline(pack, settings.cache, Device.CPU).embedder.dimension
             _switch(
                 job,
@@ -86,7 +86,9 @@ def _switch(job: Job, recipe: Recipe, run: MapFunction, settings: Settings) -> N
 
 def _staged(job: Job, recipe: Recipe, since: int, run: MapFunction, settings: Settings) -> list[TableFile]:
     assert recipe.model
-    stage = Reembedding(View(job.objects, job.head), job.id, recipe.model, settings.device, settings.node_cache).stage
+    stage = Reembedding(
+        View(job.objects, job.head).for_tasks(), job.id, recipe.model, settings.device, settings.node_cache
+    ).stage
     stretches = _stretches(job.head, since)
     list(run(partial(require_whole, job.objects), list({stretch.file for stretch in stretches})))
     outcomes: list[tuple[TableFile | None, list[str]]] = []
@@ -125,15 +127,23 @@ def _replacing(snapshot: Snapshot, staged: list[TableFile]) -> Change:
     return Change(added=tuple(staged), removed=tuple(file.name for file in _with_vectors(snapshot)), rewrites=True)
 
 
-def _absent(view: View) -> Iterator[str]:
+def _absent(view: View, run: MapFunction) -> Iterator[str]:
     """The missing source photos of accepted faces, found before any embedding starts."""
+    tasks = in_tasks(view.stretches())
+    for photos in (run if len(tasks) > 1 else map)(partial(_absent_among, view.for_tasks()), tasks):
+        yield from photos
+
+
+def _absent_among(view: View, stretches: list[Stretch]) -> list[str]:
+    absent = []
     with ThreadPoolExecutor(16) as threads:
-        for rows in view.scan("faces", ["photo", "rejected"]):
+        for rows in view.rows_of(stretches, ["photo", "rejected"]):
             photos = rows["photo"].filter(rows["rejected"].is_null()).unique().to_pylist()
             photos = [photo for photo in photos if not photo.startswith(UPLOADED)]
-            yield from (
+            absent += [
                 photo for photo, there in zip(photos, threads.map(photo_exists, photos), strict=True) if not there
-            )
+            ]
+    return absent
 
 
 def _refuse(photos: Iterator[str]) -> None:

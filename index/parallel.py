@@ -6,7 +6,10 @@ from typing import Protocol
 
 
 class MapFunction(Protocol):
-    """Like `map`. The function and the tasks may be pickled, and a task may run twice."""
+    """Like `map`. The function and the tasks may be pickled, and a task may run twice.
+
+    A task that has a `slot`, or is a tuple whose first item has one, runs on the node that caches that slot's shards.
+    """
 
     def __call__[Task, Result](
         self, function: Callable[[Task], Result], tasks: Sequence[Task], /
@@ -32,3 +35,8 @@ def in_parts_of[Task](items: Iterable[Task], weights: Iterable[int], most: int) 
         total += weight
     if part:
         yield part
+
+
+def name_of(function: Callable[..., object]) -> str:
+    """What progress and flow runs call a mapped function."""
+    return str(getattr(getattr(function, "func", function), "__name__", "work")).lstrip("_")

@@ -3,14 +3,16 @@
 import time
 import uuid
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from schemas.options import Quality
 
 FORMAT = 2
+ALL_SERIALS = range(1 << 62)
+FULL_FILE = 32 << 20  # bytes; a table file of this size is seldom rewritten
 
 TableName = Literal[
     "photos", "faces", "deleted_photos", "deleted_faces", "markers", "aliases", "links", "dead",
@@ -46,6 +48,21 @@ class TableFile(Blob):
         return range(self.base + self.offsets[0], self.base + self.offsets[1] + 1)
 
 
+class Manifest(Record):
+    """A stored list of some files of one table, and the bounds of their keys and serials."""
+
+    sha256: str
+    table: TableName
+    files: int
+    rows: int
+    buckets: tuple[int, int]
+    span: tuple[int, int]
+
+    @property
+    def serials(self) -> range:
+        return range(*self.span)
+
+
 class Model(Record):
     """The pack that made a gallery's vectors."""
 
@@ -78,6 +95,7 @@ class Shard(Record):
     """One part of a release: its faces' rows, their vectors and templates, and the templates' IVF-PQ codes."""
 
     faces: int
+    slot: int = 0  # the shards of one slot are built and searched on one node
     rows: Blob
     vectors: Blob
     codes: Blob | None = None  # None in a gallery small enough for exact search
@@ -118,6 +136,14 @@ class Release(Record):
     training: Training | None = None
     tuning: Tuning | None = None
     shard_size: int | None = None  # if the user asked for a size; it applies until the next full build
+
+    @field_validator("shards")
+    @classmethod
+    def _with_slots(cls, shards: tuple[Shard, ...]) -> tuple[Shard, ...]:
+        """Format 1 has no slots."""
+        if len({shard.slot for shard in shards}) == len(shards):
+            return shards
+        return tuple(shard.model_copy(update={"slot": slot}) for slot, shard in enumerate(shards))
 
     @property
     def faces(self) -> int:
@@ -238,13 +264,18 @@ class Commit(Record):
 
 
 class Snapshot(Record):
-    """The gallery after commit number `version`."""
+    """The gallery after commit number `version`. Its files are those `listed`, and those of its manifests."""
+
+    model_config = ConfigDict(serialize_by_alias=True)
+    _read_manifest: Callable[[Manifest], Iterable[TableFile]]
 
     format: int = FORMAT
     version: int = 0
     recipe: Recipe
     next_serial: int = 0
-    files: tuple[TableFile, ...] = ()
+    listed: tuple[TableFile, ...] = Field((), alias="files")
+    manifests: tuple[Manifest, ...] = ()
+    dropped: frozenset[str] = frozenset()  # files that a manifest lists, and that have been removed since
     counts: dict[str, int] = {}
     release: Release = Release(covers=0, shards=())
     calibration: Calibration | None = None
@@ -254,16 +285,22 @@ class Snapshot(Record):
     examined: Examined = Examined()
     grouped: Grouped = Grouped()
 
+    def reading_with(self, read_manifest: Callable[[Manifest], Iterable[TableFile]]) -> Self:
+        """Give this snapshot, and those that follow from it, the means to read their manifests."""
+        self._read_manifest = read_manifest
+        return self
+
     def after(self, commits: Iterable[Commit]) -> Self:
-        """The snapshot that these commits lead to. The list of files is copied once, however many they are."""
+        """The snapshot that these commits lead to. No manifest is read, and `listed` is copied once."""
         files: dict[str, TableFile] | None = None
-        later, counts = self, Counter(self.counts)
+        later, counts, dropped = self, Counter(self.counts), set(self.dropped)
         for commit in commits:
             change, version = commit.change, later.version + 1
             if files is None:
-                files = {file.name: file for file in self.files}
+                files = {file.name: file for file in self.listed}
             for name in change.removed:
-                files.pop(name, None)
+                if not files.pop(name, None) and self.manifests:
+                    dropped.add(name)
             files.update((file.name, file) for file in change.added)
             counts.update(change.counts)
             later = later.model_copy(
@@ -283,24 +320,49 @@ class Snapshot(Record):
             )
         if files is None:
             return self
+        counted = {name: count for name, count in counts.items() if count}
         return later.model_copy(
-            update={"files": tuple(files.values()), "counts": {name: count for name, count in counts.items() if count}}
+            update={"listed": tuple(files.values()), "dropped": frozenset(dropped), "counts": counted}
         )
 
     @property
+    def files(self) -> list[TableFile]:
+        """Every table file. This reads all the manifests."""
+        return self.files_where(lambda _: True)
+
+    def files_where(self, wanted: Callable[[TableFile | Manifest], bool]) -> list[TableFile]:
+        """The wanted files. Only the wanted manifests are read, so a manifest must be wanted if any of its files is."""
+        sealed = (file for manifest in filter(wanted, self.manifests) for file in self.files_in(manifest))
+        return [file for file in (*sealed, *self.listed) if wanted(file)]
+
+    def files_in(self, manifest: Manifest) -> list[TableFile]:
+        return [file for file in self._read_manifest(manifest) if file.name not in self.dropped]
+
+    @property
+    def derived(self) -> list[Blob]:
+        """The files of the release and the calibration."""
+        readability = self.calibration and self.calibration.readability
+        return [*self.release.blobs, *([readability] if readability else [])]
+
+    @property
     def blobs(self) -> list[Blob]:
-        """Every file that the snapshot refers to."""
-        blobs = [*self.files, *self.release.blobs]
-        if self.calibration and self.calibration.readability:
-            blobs.append(self.calibration.readability)
-        return blobs
+        """Every file that the snapshot refers to, but for its manifests."""
+        return [*self.files, *self.derived]
 
     @property
     def fingerprint(self) -> str | None:
         return self.recipe.model.fingerprint if self.recipe.model else None
 
-    def table(self, name: TableName) -> list[TableFile]:
-        return [file for file in self.files if file.table == name]
+    def table(self, name: TableName, serials: range = ALL_SERIALS) -> list[TableFile]:
+        """The files of a table that may hold any of these serials."""
+        return self.files_where(
+            lambda each: each.table == name and each.serials.stop > serials.start and each.serials.start < serials.stop
+        )
+
+    def rows(self, name: TableName) -> int:
+        """An upper bound on the rows of a table, for which no manifest is read."""
+        parts: tuple[Manifest | TableFile, ...] = (*self.manifests, *self.listed)
+        return sum(each.rows for each in parts if each.table == name)
 
     def counted(self, group: str) -> dict[str, int]:
         """One group of counts: `photos` by status, `failed` and `rejected` by reason, or `faces`."""
@@ -313,7 +375,7 @@ class Snapshot(Record):
 
     def rows_since(self, serial: int) -> int:
         """An upper bound on the faces from this serial on: all rows of the files that hold any such face."""
-        return sum(file.rows for file in self.table("faces") if file.serials.stop > serial)
+        return sum(file.rows for file in self.table("faces", ALL_SERIALS[serial:]))
 
     @property
     def tail(self) -> int:

@@ -145,7 +145,6 @@ class CleanupSummary(BaseModel):
     dry_run: bool = False
     faces_grouped: int = 0
     faces_examined: int = 0
-    all_examined: bool = True
     duplicates_folded: int = 0
     deleted_photos_expired: int = 0
     identities_removed: int = 0

@@ -5,6 +5,7 @@ import uuid
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 from hypothesis import settings
 
@@ -157,3 +158,17 @@ def local_ray():
 
     with mock.patch.dict(os.environ, PYTHONPATH=str(Path(__file__).parents[1])), connected():
         yield
+
+
+@pytest.fixture
+def other_pack(tmp_path, dlib):
+    """MobileFaceNet where it is at hand, and otherwise dlib's network with a head."""
+    from workers.learning.joint_bayes import Head
+    from workers.learning.pack_writing import EMBEDDER, add_head, describe
+
+    if data := os.environ.get("FACEDEX_TEST_DATA"):
+        return Path(data, "models/mobilefacenet")
+    (folder := tmp_path / "pack").mkdir()
+    add_head(dlib.embedder.onnx, Head(np.zeros(128), np.eye(128)[:, ::-2]), folder / EMBEDDER)
+    describe(folder, "halved", "dlib", None)
+    return folder

@@ -107,13 +107,13 @@ def status(gallery: GalleryFlag = None, fpir: Fpir = None, json: Json = False) -
 
 
 def export(
-    file: Annotated[Path, Argument(help="The Parquet file to write.")],
+    file: Annotated[str, Argument(help="A Parquet file, or for a large gallery a new folder or S3 prefix.")],
     photos: Annotated[bool, Option("--photos", help="Write the photo table instead of the face table.")] = False,
     person: Annotated[str | None, Option(metavar="WHO", help="Only this person's, by id or name.")] = None,
     gallery: GalleryFlag = None,
     json: Json = False,
 ) -> None:
-    """Write the live faces, or photos, to one Parquet file."""
+    """Write the live faces, or photos, as Parquet."""
     summary = Gallery(gallery).export(file, photos=photos, person=person)
     show(summary, json)
     if summary.all_grouped is False:

@@ -1,6 +1,5 @@
 """The commands that change a gallery."""
 
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -50,7 +49,10 @@ def ingest(
 
 
 def import_vectors(
-    file: Annotated[Path, Argument(help="Parquet with the columns photo, embedding and, if wanted, identity.")],
+    file: Annotated[
+        str,
+        Argument(help="A Parquet file, folder or S3 prefix with the columns photo, embedding and perhaps identity."),
+    ],
     gallery: GalleryFlag = None,
     model: Annotated[
         str | None,

@@ -10,7 +10,7 @@ from flows.events import ingest_events
 from flows.ingest import ingest
 from flows.intake.sqs import relay
 from flows.intake.watching import changed_photos
-from flows.runtime.housekeeping import group_new, index_tail
+from flows.runtime.housekeeping import group_new, index_tail, merge_files
 from flows.runtime.steps import start
 from index.log.commits import Log
 from index.objects.opening import open_gallery
@@ -92,12 +92,13 @@ class Intake:
         logger.info("Listing: %s photo(s) processed, %s deleted", done.photos_processed, done.photos_deleted)
 
     def _index(self) -> None:
-        """Index the tail, and group the new faces. This has a thread of its own, so that no photo waits for a build."""
+        """Index the tail, merge large files and group, in a thread of its own so that no photo waits for that."""
         self._grown.wait()
         self._grown.clear()
         with _set_on_failure(self._grown):
             if Log(self._objects).require().tail > self._settings.max_tail:
                 index_tail(self._objects)
+            merge_files(self._objects)
             with Job(self._objects) as job:
                 group_new(job, self._settings)
 

@@ -3,86 +3,128 @@
 import logging
 import math
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 
-from flows.runtime.progress import progress
 from index.objects.interface import Objects
 from index.people.settling import settle_labels
-from index.tables.compaction import compact
+from index.tables.compaction import compact, crowded
 from index.tables.job import Job
 from schemas.settings import Settings
+from workers.cluster.sharing import map_beside
 from workers.models.gallery_pack import missing_regions
+from workers.progress import progress
+
+_TAIL_VALUES = 1 << 28  # of vectors. A tail this long is indexed in any gallery, and at twice this the writer waits
 
 logger = logging.getLogger(__name__)
+
+
+class _Beside:
+    """Work that runs beside the writer, one piece at a time."""
+
+    def __init__(self) -> None:
+        self._outcome: Future[None] | None = None
+
+    def is_idle(self) -> bool:
+        """Raises if the last piece has failed."""
+        if self._outcome and self._outcome.done():
+            self.wait()
+        return not self._outcome
+
+    def start(self, work: Callable[[], None]) -> None:
+        def run() -> None:
+            try:
+                work()
+                outcome.set_result(None)
+            except Exception as error:
+                outcome.set_exception(error)
+
+        self._outcome = outcome = Future[None]()
+        # A daemon, so that Ctrl-C does not wait out a build. The next one reuses its finished shards.
+        threading.Thread(target=run, daemon=True).start()
+
+    def wait(self) -> None:
+        outcome, self._outcome = self._outcome, None
+        if outcome:
+            outcome.result()
 
 
 class Upkeep:
     """Merges small files, keeps the match threshold true to the gallery, indexes a long tail, and groups faces."""
 
     def __init__(self, job: Job, settings: Settings, index: bool = True) -> None:
-        """Without `index`, indexing and grouping are left to the caller."""
-        self._job, self._settings = job, settings
+        """Without `index`, indexing, grouping and the merging of large files are left to the caller."""
+        self._job, self._settings, self._indexes = job, settings, index
         self._max_tail = settings.max_tail if index else math.inf
-        self._groups = index
-        self._indexing: Future[None] | None = None
+        self._indexing, self._merging = _Beside(), _Beside()
 
     def in_mid_run(self) -> None:
-        """The tail is indexed beside the writer, which does not wait for it."""
-        if self._indexing and self._indexing.done():
-            self._await_indexing()
-        self._tidy(finished=False)
-        head = self._job.head
-        # The tail may grow with the gallery, or a long backfill would spend its time on merging shards.
-        if not self._indexing and head.tail > max(self._max_tail, head.release.faces // 4):
-            self._indexing = Future()
-            # A daemon, so that Ctrl-C does not wait out a build. The next one reuses its finished shards.
-            threading.Thread(target=self._index, args=(self._indexing,), daemon=True).start()
+        """Merging and indexing run beside the writer, which waits only if the tail outgrows its bound."""
+        job = self._job
+        self._recalibrate(finished=False)
+        if self._merging.is_idle():
+            job.catch_up()
+            if crowded(job.head, large_too=self._indexes):
+                self._merging.start(partial(merge_files, job.objects, self._indexes))
+        # The tail may grow with the gallery up to a bound, or a backfill would spend its time on merging shards.
+        bound = max(self._max_tail, _TAIL_VALUES // job.head.recipe.dimension)
+        if job.head.tail > 2 * bound:
+            self._indexing.wait()
+        if self._indexing.is_idle():
+            job.catch_up()
+            if job.head.tail > max(self._max_tail, min(bound, job.head.release.faces // 4)):
+                self._indexing.start(partial(index_tail, job.objects, hurried=True))
 
     def at_end(self) -> int:
         """Returns how many faces were grouped."""
-        self._await_indexing()
-        self._tidy(finished=True)
-        grouped = group_new(self._job, self._settings) if self._groups else 0
-        if self._job.head.tail > self._max_tail:  # after grouping, so that the index holds the new faces as people
-            index_tail(self._job.objects)
+        job = self._job
+        for each in (self._indexing, self._merging):
+            each.wait()
+        job.catch_up()
+        _merge(job, self._indexes)
+        self._recalibrate(finished=True)
+        grouped = group_new(job, self._settings) if self._indexes else 0
+        if job.head.tail > self._max_tail:  # after grouping, so that the index holds the new faces as people
+            index_tail(job.objects)
         return grouped
 
-    def _tidy(self, finished: bool) -> None:
+    def _recalibrate(self, finished: bool) -> None:
         from index.matching.calibration import recalibrate
 
-        compact(self._job)
         recalibrate(self._job, finished, missing_regions(self._job.head, self._settings))
 
-    def _index(self, outcome: Future[None]) -> None:
-        try:
-            index_tail(self._job.objects)
-            outcome.set_result(None)
-        except Exception as error:
-            outcome.set_exception(error)
 
-    def _await_indexing(self) -> None:
-        if self._indexing:
-            self._indexing.result()
-            self._indexing = None
-            self._job.catch_up()
+def merge_files(objects: Objects, large_too: bool = True) -> None:
+    with Job(objects) as job:
+        _merge(job, large_too)
 
 
-def index_tail(objects: Objects) -> None:
-    """In this process, since the ingest actors hold the cluster's cores."""
+def _merge(job: Job, large_too: bool) -> None:
+    files = crowded(job.head, large_too=large_too)
+    if files and large_too:
+        with map_beside(sum(file.rows for file in files), job.head.faces) as run:
+            compact(job, run=run)
+    elif files:
+        compact(job)
+
+
+def index_tail(objects: Objects, hurried: bool = False) -> None:
     from index.build.release import build_release
 
-    with Job(objects) as job:
+    with Job(objects) as job, map_beside(job.head.tail, job.head.faces) as run:
         logger.info("Indexing %s new faces", f"{job.head.tail:,}")
-        build_release(job, map)
+        build_release(job, run, hurried=hurried)
 
 
 def group_new(job: Job, settings: Settings) -> int:
-    """Group in this process, and count the faces. With grouping off, the people that there are still follow labels."""
+    """Group the new faces, and count them. With grouping off, the people that there are still follow labels."""
     settle_labels(job)
     new = job.head.rows_since(job.head.grouped.covers)
     if not (settings.grouping and new):
         return 0
     from index.people.grouping import Grouper  # a run with nothing new need not load FAISS
 
-    with progress("faces grouped", new) as advance:
-        return Grouper(job, map, advance=advance).group_new()
+    with map_beside(new, job.head.faces) as run, progress("faces grouped", new) as advance:
+        return Grouper(job, run, advance).group_new()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextvars import copy_context
 from functools import partial
+from typing import TYPE_CHECKING
 
 from prefect import Flow, Task, get_run_logger, task
 from prefect.cache_policies import NO_CACHE
@@ -14,8 +15,12 @@ from prefect.context import FlowRunContext
 from prefect.settings import get_current_settings
 from pydantic import BaseModel
 
-from index.parallel import MapFunction
+from index.parallel import MapFunction, name_of
 from schemas.errors import FacedexError, UsageError
+
+if TYPE_CHECKING:
+    from index.search.searcher import Shards
+    from index.tables.view import View
 
 
 def step[**P, R](function: Callable[P, R], name: str | None = None) -> Callable[P, R]:
@@ -32,14 +37,22 @@ def step[**P, R](function: Callable[P, R], name: str | None = None) -> Callable[
     return run
 
 
+class _AsTasks:
+    def __init__(self, run: MapFunction) -> None:
+        self._run = run
+
+    def __call__[Item, R](self, function: Callable[[Item], R], tasks: Sequence[Item], /) -> Iterable[R]:
+        return step(lambda: list(self._run(function, tasks)), name_of(function))() if tasks else []
+
+    def shards_of(self, view: View) -> Shards | None:
+        from index.search.upkeep import HoldsShards
+
+        return self._run.shards_of(view) if isinstance(self._run, HoldsShards) else None
+
+
 def as_tasks(run: MapFunction) -> MapFunction:
     """Make each call of a map function a task, named for the function that it maps."""
-
-    def run_as_task[Item, R](function: Callable[[Item], R], tasks: Sequence[Item], /) -> Iterable[R]:
-        name = getattr(function, "func", function).__name__.lstrip("_")
-        return step(run, name)(function, tasks) if tasks else []
-
-    return run_as_task
+    return _AsTasks(run)
 
 
 def start[**P, R](flow: Flow[P, R], *args: P.args, **kwargs: P.kwargs) -> R:

@@ -86,7 +86,7 @@ def groups_of(view: View, parts: Iterable[pa.Table]) -> tuple[Ints, Mask]:
     all_keys, all_ids = np.concatenate(keys), np.concatenate(ids)
     all_groups, all_waiting = np.concatenate(groups), np.concatenate(waiting)
     # In the order of their keys, so that each part of the members table is read once.
-    order = np.argsort(all_keys) if view.snapshot.table("members") else all_keys[:0]
+    order = np.argsort(all_keys) if view.snapshot.rows("members") else all_keys[:0]
     for at in range(0, len(order), ROWS_AT_ONCE):
         rows = order[at : at + ROWS_AT_ONCE]
         members = view.lookup("members", all_keys[rows], ["face_id", "person", "deleted"])

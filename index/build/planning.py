@@ -1,7 +1,8 @@
 """Deciding what a reindex keeps and what it builds."""
 
+import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from index.search.sizing import is_exact
 from index.tables.view import Stretch, View
@@ -20,6 +21,7 @@ class Filling:
 
     stretches: tuple[Stretch, ...] = ()
     shards: tuple[Shard, ...] = ()
+    slot: int = 0
 
     @property
     def rows(self) -> int:
@@ -59,7 +61,7 @@ def starts_afresh(view: View) -> bool:
 
 def fresh_plan(view: View, shard_size: int) -> BuildPlan:
     """A plan that keeps nothing, and builds every shard from the tables."""
-    return BuildPlan(None, [], _split(view.stretches(), shard_size))
+    return BuildPlan(None, [], _in_slots(_split(view.stretches(), shard_size), []))
 
 
 def incremental_plan(view: View, training: Training, shard_size: int, live: list[int], most_dead: float) -> BuildPlan:
@@ -78,7 +80,17 @@ def incremental_plan(view: View, training: Training, shard_size: int, live: list
             fillings.insert(0, Filling(shards=(shard,)))
         else:
             kept.append(shard)
-    return BuildPlan(training, kept, fillings)
+    return BuildPlan(training, kept, _in_slots(fillings, kept))
+
+
+def _in_slots(fillings: list[Filling], kept: list[Shard]) -> list[Filling]:
+    """A new shard takes the slot of the largest shard that it replaces, or else the lowest free slot."""
+    inherited = [max(each.shards, key=lambda shard: shard.faces).slot if each.shards else None for each in fillings]
+    taken = {*inherited, *(shard.slot for shard in kept)}
+    free = (slot for slot in itertools.count() if slot not in taken)
+    return [
+        replace(each, slot=next(free) if slot is None else slot) for each, slot in zip(fillings, inherited, strict=True)
+    ]
 
 
 def _split(stretches: list[Stretch], shard_size: int) -> list[Filling]:

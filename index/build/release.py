@@ -16,21 +16,29 @@ from schemas.log import Change, Release, Shard, Snapshot
 from schemas.summaries import ReindexSummary
 
 _RETUNE_GROWTH = 1.25
+_HURRIED_SHARD = 4_000_000  # faces
 
 logger = logging.getLogger(__name__)
 
 
 def build_release(
-    job: Job, run: MapFunction, full: bool = False, shard_size: int | None = None, most_dead: float = MOST_DEAD
+    job: Job,
+    run: MapFunction,
+    full: bool = False,
+    shard_size: int | None = None,
+    most_dead: float = MOST_DEAD,
+    hurried: bool = False,
 ) -> ReindexSummary:
     """Index the job's view. Faces that die meanwhile stay dead, since the release holds their serials.
 
     If another build publishes first, a `full` build still replaces that release. Any other build starts again from
     the winner's release, since the winner may have repaired or purged the very shards that the loser kept.
+
+    A writer may be waiting for a `hurried` build. In a large gallery, that makes small shards and does not train again.
     """
     while True:
         try:
-            release, summary = make_release(job.view, job.id, run, full, shard_size, most_dead)
+            release, summary = make_release(job.view, job.id, run, full, shard_size, most_dead, hurried)
         except DamagedIndexError as error:
             if full:
                 raise
@@ -60,27 +68,33 @@ def _published(job: Job, release: Release, full: bool) -> bool:
 
 
 def make_release(
-    view: View, job: str, run: MapFunction, full: bool, shard_size: int | None, most_dead: float = MOST_DEAD
+    view: View,
+    job: str,
+    run: MapFunction,
+    full: bool,
+    shard_size: int | None,
+    most_dead: float = MOST_DEAD,
+    hurried: bool = False,
 ) -> tuple[Release, ReindexSummary]:
     """Plan, fill, train, encode and tune a release for this view. Writes its files, but commits nothing."""
     started = time.monotonic()
     old = view.snapshot.release
     shard_size = shard_size or (None if full else old.shard_size)
-    plan = _plan(view, run, full, shard_size, most_dead)
-    steps = Steps(view, job, coded=not is_exact(view.snapshot.faces))
+    plan = _plan(view, run, full, shard_size, most_dead, hurried)
+    steps = Steps(view.for_tasks(), job, coded=not is_exact(view.snapshot.faces))
     filled = [(shard, reused) for shard, reused in _filled(steps, plan, run) if shard]
     new = [shard for shard, _ in filled]
 
     training = plan.training
     if steps.coded and not training:
-        (training,) = run(steps.train, [new])
+        (training,) = run(steps.train, [(largest(new), len(new))])
     if training:
         new = list(run(steps.encode, [(shard, training) for shard in new]))
     shards = [shard for shard in old.shards if shard in plan.kept] + new
 
     tuning = old.tuning if plan.training and not _has_outlived_tuning(old, shards) else None
     if training and not tuning:
-        (tuning,) = run(steps.tune, [(shards, training)])
+        (tuning,) = run(steps.tune, [(largest(shards), training, sum(shard.faces for shard in shards))])
 
     release = Release(
         covers=view.snapshot.next_serial, shards=tuple(shards), training=training, tuning=tuning, shard_size=shard_size
@@ -100,12 +114,17 @@ def make_release(
     )
 
 
-def _plan(view: View, run: MapFunction, full: bool, shard_size: int | None, most_dead: float) -> BuildPlan:
+def _plan(
+    view: View, run: MapFunction, full: bool, shard_size: int | None, most_dead: float, hurried: bool
+) -> BuildPlan:
     """Choose between building afresh, extending the present release, and keeping an exact release as it is."""
     old = view.snapshot.release
     size = shard_size or shard_size_for(view.snapshot.faces)
     if full or (shard_size != old.shard_size and any(shard.faces > size for shard in old.shards)):
         return fresh_plan(view, size)
+    if old.training and hurried and old.faces > _HURRIED_SHARD and all(shard.terms for shard in old.shards):
+        whole = [shard.faces for shard in old.shards]
+        return incremental_plan(view, old.training, min(size, _HURRIED_SHARD), whole, most_dead)
     if old.training and not starts_afresh(view):
         live = live_counts(view.objects, view.dead, old.shards, run)
         return incremental_plan(view, old.training, size, live, most_dead)
@@ -121,7 +140,7 @@ def _filled(steps: Steps, plan: BuildPlan, run: MapFunction) -> list[tuple[Shard
     if plan.training or not steps.coded or len(plan.fillings) < 2:
         return list(run(steps.fill, plan.fillings))
     dealt = list(run(steps.deal, [(filling, len(plan.fillings)) for filling in plan.fillings]))
-    fillings = [Filling(shards=tuple(filter(None, piles))) for piles in zip(*dealt, strict=True)]
+    fillings = [Filling((), tuple(filter(None, piles)), slot) for slot, piles in enumerate(zip(*dealt, strict=True))]
     filled = list(run(steps.fill, fillings))
     for blob in (blob for filling in fillings for pile in filling.shards for blob in pile.blobs):
         steps.view.objects.delete(blob.name)

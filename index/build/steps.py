@@ -83,11 +83,12 @@ class Steps:
         self.view.require_lease(self.job)
         carried = [shard.vectors.sha256 for shard in filling.shards]
         inputs = f"{filling.stretches} and {carried}, {self.coded and self.view.snapshot.grouped}"
-        return finished_steps.once(objects, self.job, Shard, finished_steps.BUILDS + inputs, make)
+        shard, reused = finished_steps.once(objects, self.job, Shard, finished_steps.BUILDS + inputs, make)
+        return shard and shard.model_copy(update={"slot": filling.slot}), reused
 
-    def train(self, shards: list[Shard]) -> Training | None:
-        """Train a quantizer for these shards, or reuse the training that an unfinished build has left."""
-        shard = largest(shards)
+    def train(self, task: tuple[Shard, int]) -> Training | None:
+        """Train a quantizer for so many shards like this one, or reuse the training of an unfinished build."""
+        shard, shards = task
 
         def make() -> Training:
             opened = without_codes(self.view.objects, shard, self._dimension)
@@ -98,9 +99,9 @@ class Steps:
                 chosen = np.sort(np.random.default_rng(0).permutation(pool)[:count])
                 return (vectors for vectors, _ in opened.blocks(chosen))
 
-            in_all = len(templates) * len(shards)
-            lists = lists_for(in_all, len(shards))
-            is_lasting = len(shards) == 1 and 2 * shard.ungrouped < shard.faces
+            in_all = len(templates) * shards
+            lists = lists_for(in_all, shards)
+            is_lasting = shards == 1 and 2 * shard.ungrouped < shard.faces
             quantizer, spread = train(
                 sample_of, in_all if is_lasting else 0, lists, code_bytes_for(shard.faces, len(templates))
             )
@@ -110,7 +111,7 @@ class Steps:
             return Training(file=blob, lists=lists, faces=self.view.snapshot.faces, imbalance=spread)
 
         self.view.require_lease(self.job)
-        inputs = f"training for {len(shards)} like {shard.vectors.sha256}"
+        inputs = f"training for {shards} like {shard.vectors.sha256}"
         return finished_steps.once(self.view.objects, self.job, Training, finished_steps.BUILDS + inputs, make)[0]
 
     def encode(self, task: tuple[Shard, Training]) -> Shard:
@@ -135,11 +136,11 @@ class Steps:
         codes, _ = finished_steps.once(objects, self.job, _Codes, finished_steps.BUILDS + inputs, make)
         return shard.model_copy(update=dict(codes or ()))
 
-    def tune(self, task: tuple[list[Shard], Training]) -> Tuning:
-        shards, training = task
-        opened = OpenShard(self.view.objects, largest(shards), self._dimension)
+    def tune(self, task: tuple[Shard, Training, int]) -> Tuning:
+        """Tune on one shard, for a release of so many faces."""
+        shard, training, faces = task
         quantizer = Quantizer.load(local_blob(self.view.objects, training.file))
-        return tune(self.view, opened, quantizer, sum(shard.faces for shard in shards))
+        return tune(self.view, OpenShard(self.view.objects, shard, self._dimension), quantizer, faces)
 
     def _open(self, shard: Shard) -> OpenShard:
         """Verify a shard and open it. A copy of damaged rows would get a new digest and pass every later check."""

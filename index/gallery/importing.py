@@ -2,56 +2,115 @@
 
 import time
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from index.gallery.markers import barred_vectors
+from index.gallery.vector_file import Piece, rows_a_part
+from index.parallel import MapFunction, in_parts_of
 from index.sources.rules import renamer
+from index.tables import finished_steps
 from index.tables.draft import Draft
 from index.tables.job import Job
 from index.tables.keys import among, distinct, face_id, keys_of
 from index.tables.parquet import ints, kept, read_file, vectors_of
 from index.tables.records import rows_of
-from index.tables.segments import Edit
-from index.tables.view import View
+from index.tables.segments import Edit, Segment, write_segment
+from index.tables.view import Stretch, View, in_tasks
 from schemas.arrays import Ints
-from schemas.log import TableFile, TableName
+from schemas.log import Record, TableName
 from schemas.options import PhotoStatus
 from schemas.tables import FACES, PHOTOS, table_of
 
-_MANY_KEYS = 4096  # a whole part of a VectorFile has at least so many rows
+_PARTS_A_WAVE = 16
+_MANY_KEYS = 4096
 
 
-class PhotoKeys:
-    """A cache of the photo table's keys, at 8 bytes each. Each part of a long import would otherwise reread them."""
-
-    def __init__(self) -> None:
-        self._by_file: dict[TableFile, Ints] = {}
-
-    def perhaps_stored(self, view: View, keys: Ints) -> Ints:
-        """Narrow `keys` down. The result includes every key that a live photo has, and may include others."""
-        if len(keys) < _MANY_KEYS:
-            return keys
-
-        def keys_in(file: TableFile) -> Ints:
-            if file in self._by_file:
-                return self._by_file[file]
-            return distinct(*(ints(rows, "key") for rows in read_file(view.objects, file, [])))
-
-        self._by_file = {file: keys_in(file) for file in view.snapshot.table("photos")}
-        keys = distinct(keys)
-        return distinct(*(keys[among(keys, stored)] for stored in self._by_file.values()))
+class _Counts(Record):
+    rows: int
 
 
-def import_rows(job: Job, rows: pa.Table, photo_keys: PhotoKeys | None = None) -> Counter[str]:
-    """Commit one part of a VectorFile. Counts the faces `added`, `relabelled`, and left out as `erased` before."""
-    return job.apply(lambda view: _edit(view, rows, photo_keys or PhotoKeys()))
+def in_waves(pieces: Sequence[Piece], dimension: int) -> list[list[Piece]]:
+    """The pieces of a wave are stored side by side, and committed together."""
+    return list(in_parts_of(pieces, (piece.rows for piece in pieces), _PARTS_A_WAVE * rows_a_part(dimension)))
 
 
-def _edit(view: View, rows: pa.Table, photo_keys: PhotoKeys) -> tuple[Edit, Counter[str]]:
+def import_wave(job: Job, pieces: list[Piece], run: MapFunction, with_receipt: bool) -> Counter[str]:
+    """Store a wave, with the counts of `import_rows`.
+
+    With a receipt, an import that was killed later on does not read this wave again.
+    """
+    counts: Counter[str] = Counter()
+
+    def store() -> _Counts:
+        counts.update(_stored_wave(job, pieces, run))
+        return _Counts(rows=counts["rows"])
+
+    if with_receipt:
+        inputs = [(piece.file.path, piece.file.entry.version, piece.groups) for piece in pieces]
+        done, _ = finished_steps.once(job.objects, job.id, _Counts, f"{finished_steps.IMPORTS}{inputs}", store)
+        counts["rows"] = done.rows if done else 0
+    else:
+        store()
+    return counts
+
+
+def import_rows(job: Job, rows: pa.Table) -> Counter[str]:
+    """Commit some rows of a VectorFile. Counts the `rows`, and the faces `added`, `relabelled` and `erased` before."""
+    return job.apply(lambda view: _edit(view, rows))
+
+
+def _stored_wave(job: Job, pieces: list[Piece], run: MapFunction) -> Counter[str]:
+    """Parts that share no photo cannot conflict. The photos that several parts have are stored afterwards, in order."""
+    job.refresh()
+    view, dimension = job.view, job.head.recipe.dimension
+    keys = list(run(partial(_keys_of, dimension), pieces))
+    ordered = np.sort(np.concatenate([part for parts in keys for part in parts] or [np.empty(0, np.int64)]))
+    shared = distinct(ordered[1:][ordered[1:] == ordered[:-1]])
+    # The photo table's keys are read once for the wave. A look-up for each part would read nearly all of them too.
+    stored = None
+    if len(ordered) >= _MANY_KEYS:
+        stored = distinct(*run(partial(_stored_among, view, ordered), in_tasks(view.stretches(table="photos"))))
+    written = list(run(partial(_write, view, job.id, shared, stored), pieces))
+    landed = iter(job.commit([segment for parts in written for segment, _ in parts]))
+    counts: Counter[str] = Counter()
+    for piece, its_keys, parts in zip(pieces, keys, written, strict=True):
+        verdicts = [next(landed) for _ in parts]
+        again = piece.parts(dimension, lambda keys: ~among(keys, shared))
+        for (_, its_counts), has_landed in zip(parts, verdicts, strict=True):
+            rows = None if all(verdicts) else next(again)
+            counts.update(its_counts if has_landed else import_rows(job, rows))
+        if any(among(part, shared).any() for part in its_keys):
+            for rows in piece.parts(dimension, lambda keys: among(keys, shared)):
+                counts.update(import_rows(job, rows))
+    return counts
+
+
+def _keys_of(dimension: int, piece: Piece) -> list[Ints]:
+    return piece.file.keys(piece, dimension)
+
+
+def _stored_among(view: View, keys: Ints, stretches: list[Stretch]) -> Ints:
+    """Those of the sorted keys that a row of these stretches has, live or dead."""
+    parts = (ints(rows, "key") for stretch in stretches for rows in read_file(view.objects, stretch.file, []))
+    return distinct(*(part[among(part, keys)] for part in parts))
+
+
+def _write(view: View, job: str, shared: Ints, stored: Ints | None, piece: Piece) -> list[tuple[Segment, Counter[str]]]:
+    """Write a segment for each part of the piece, without the photos whose keys are `shared`."""
+    view.require_lease(job)
+    parts = piece.parts(view.snapshot.recipe.dimension, (lambda keys: ~among(keys, shared)) if len(shared) else None)
+    edits = (_edit(view, rows, stored) for rows in parts)
+    return [(write_segment(view.objects, job, edit), counts) for edit, counts in edits]
+
+
+def _edit(view: View, rows: pa.Table, stored_keys: Ints | None = None) -> tuple[Edit, Counter[str]]:
+    """`stored_keys`, if given, includes the key of each of these photos that the gallery has."""
     photos = rows["photo"].to_pylist()
     keys, vectors = keys_of(photos), vectors_of(rows, view.snapshot.recipe.dimension)
     ids = list(map(face_id, photos, keys.tolist(), map(np.ndarray.tobytes, vectors), strict=True))
@@ -69,10 +128,11 @@ def _edit(view: View, rows: pa.Table, photo_keys: PhotoKeys) -> tuple[Edit, Coun
     wanted[list(last_row_of.values())] = True
     wanted &= ~barred
 
-    stored = view.lookup("photos", photo_keys.perhaps_stored(view, keys), ["photo", "faces", "faces_at"])
+    asked = keys if stored_keys is None else keys[among(keys, stored_keys)]
+    stored = view.lookup("photos", asked, ["photo", "faces", "faces_at"])
     known = pc.is_in(rows["photo"], stored["photo"]).to_numpy()
     fresh = kept(faces, wanted & ~known)
-    counts = Counter(added=len(fresh), erased=int(barred.sum()))
+    counts = Counter(rows=len(rows), added=len(fresh), erased=int(barred.sum()))
     changed = _new_or_relabelled(faces.filter(wanted & known), view.faces_of(stored, "faces"))
     edit = _joined_to_stored(view, changed, counts)
     new: dict[TableName, pa.Table] = {"photos": _photos_of(fresh), "faces": fresh}

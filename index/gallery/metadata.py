@@ -19,7 +19,7 @@ MAX_BYTES, MAX_DEPTH = 16 << 10, 16
 
 def metadata_of(view: View, names: Iterable[str]) -> dict[str, dict[str, Any]]:
     """The metadata of those of these identities that have any."""
-    if not view.snapshot.table("metadata"):
+    if not view.snapshot.rows("metadata"):
         return {}
     rows = view.lookup("metadata", keys_of(names)).to_pylist()
     return {row["identity"]: json.loads(row["json"]) for row in rows if row["json"]}

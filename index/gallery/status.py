@@ -3,7 +3,7 @@
 import numpy as np
 
 from index.matching.thresholds import threshold_for, true_match_rate
-from index.tables.keys import KEY_SPACE, distinct
+from index.tables.keys import BUCKET_SHIFT, KEY_SPACE, distinct
 from index.tables.parquet import ints, live_rows, read_file
 from index.tables.view import View
 from schemas.summaries import Status
@@ -16,7 +16,7 @@ def gallery_status(view: View, fpir: float) -> Status:
     """The gallery's counts, its index, and its threshold at this false positive identification rate."""
     snapshot, release = view.snapshot, view.snapshot.release
     threshold = threshold_for(snapshot, fpir, snapshot.faces)
-    links = sum(file.rows for file in snapshot.table("links"))
+    links = snapshot.rows("links")
     share = min(1, _MOST_LINKS / max(1, links))
     return Status(
         gallery=view.objects.uri,
@@ -53,7 +53,9 @@ def _identities(view: View, share: float) -> int:
     """
     last = int(share * KEY_SPACE) - 1
     found = []
-    for file in view.snapshot.table("links"):
+    for file in view.snapshot.files_where(
+        lambda each: each.table == "links" and each.buckets[0] <= last >> BUCKET_SHIFT
+    ):
         for rows in read_file(view.objects, file, ["kind"], (np.array([0]), np.array([last]))):
             wanted = (ints(rows, "kind") == Link.IDENTITY) & (ints(rows, "key") <= last)
             found.append(distinct(ints(rows, "key")[wanted & live_rows(rows, view.dead)]))

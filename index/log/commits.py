@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 
+from index.log.manifests import ManifestReader, sealed
 from index.objects.interface import Objects
 from schemas.errors import GalleryError, MissingObjectError, StorageError
 from schemas.log import FORMAT, Change, Commit, Recipe, Snapshot
@@ -13,6 +14,8 @@ from schemas.log import FORMAT, Change, Commit, Recipe, Snapshot
 _CHECKPOINT = "log/checkpoint.json"
 _CHECKPOINT_EVERY = 8
 _WRITE_ATTEMPTS = 4
+# A folder can only be listed whole. So in a long log there, the end is where so many numbers in a row are unused.
+_LONG_LOG, _UNUSED = 2048, 64
 
 
 class Log:
@@ -36,6 +39,8 @@ class Log:
             if recipe is None:
                 return None
             snapshot = Snapshot(recipe=recipe)
+        if snapshot.manifests:
+            snapshot.reading_with(ManifestReader(self.objects))
         return snapshot.after(map(self.commit, range(checkpoint + 1, max(listed, default=0) + 1)))
 
     def require(self) -> Snapshot:
@@ -80,18 +85,27 @@ class Log:
             return None
         before, commit = snapshot, Commit.new(job, change)
         snapshot = before.after([commit])
-        retired = {blob.name for blob in before.blobs} - {blob.name for blob in snapshot.blobs}
+        retired = {*change.removed, *(blob.name for blob in before.derived)}
+        retired -= {blob.name for blob in (*change.added, *snapshot.derived)}
         commit = commit.model_copy(update={"retired": tuple(sorted(retired))})
         if not self._lands(_key(snapshot.version), commit):
             return None
         # An erasure writes a checkpoint too. It reveals a loss of the newest commit, which would bring the faces back.
         if snapshot.version % _CHECKPOINT_EVERY == 0 or change.erases:
             # A checkpoint is only a short cut: if it is lost, or overwritten by an older one, readers replay more.
+            with suppress(StorageError, GalleryError):
+                snapshot = sealed(self.objects, snapshot)
             with suppress(StorageError):
                 self.objects.put(_CHECKPOINT, snapshot.model_dump_json().encode())
         return snapshot
 
     def _versions_after(self, version: int) -> set[int]:
+        if version >= _LONG_LOG and self.objects.local_path(""):
+            stored, last = set(), version
+            while (version := version + 1) <= last + _UNUSED:
+                if self.objects.stat(_key(version)):
+                    stored.add(last := version)
+            return stored
         found = (re.fullmatch(r"log/(\d{12})\.json", key) for key in self.objects.keys_after(_key(version)))
         return {int(match[1]) for match in found if match}
 

@@ -101,7 +101,7 @@ def _ids_meant(view: View, who: str) -> list[int]:
 def _names(view: View) -> Iterator[str]:
     """The names of people, or in a gallery that has no people yet, of identities."""
     parts = (rows["name"] for rows in view.scan("rosters", ["name"]))
-    if not view.snapshot.table("rosters"):
+    if not view.snapshot.rows("rosters"):
         parts = (rows["identity"] for rows in view.scan("faces", ["identity"]))
     names = (name for part in parts for name in part.drop_null().unique().to_pylist())
     return itertools.islice(names, _MOST_SPELLINGS)

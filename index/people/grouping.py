@@ -14,9 +14,9 @@ from index.people.look_alikes import measure_look_alikes
 from index.people.roll import stored_people
 from index.people.settling import settle_labels
 from index.search.fetching import stored_faces
-from index.search.scatter import upkeep_searcher
 from index.search.searcher import Searcher
 from index.search.sizing import EXACT_BELOW
+from index.search.upkeep import upkeep_searcher
 from index.tables.compaction import compact
 from index.tables.job import Job
 from index.tables.keys import key_ranges
@@ -33,11 +33,8 @@ COLUMNS = ["face_id", "identity", "copies", "rejected", "copy_of", "embedding"]
 class Grouper:
     """Each method returns how many faces it has grouped. A batch that conflicts with another job is done again."""
 
-    def __init__(
-        self, job: Job, run: MapFunction, shared_out: bool = False, advance: Callable[[int], None] = lambda _: None
-    ) -> None:
-        """With `shared_out`, neighbours are searched for through `run` even if the index fits this process."""
-        self._job, self._run, self._shared_out, self._advance = job, run, shared_out, advance
+    def __init__(self, job: Job, run: MapFunction, advance: Callable[[int], None] = lambda _: None) -> None:
+        self._job, self._run, self._advance = job, run, advance
         self._searcher: Searcher | None = None
         self._own_version = 0  # up to this commit, only this grouper has changed the gallery since `_searcher` opened
 
@@ -101,7 +98,7 @@ class Grouper:
             return False
         if job.head.version <= before + 1:
             self._own_version = job.head.version
-        compact(job)
+        compact(job, run=self._run)
         self._advance(faces)
         return True
 
@@ -113,7 +110,7 @@ class Grouper:
 
     def _opened(self) -> Searcher:
         if self._searcher is None:
-            self._searcher = upkeep_searcher(self._job.view, self._run, self._shared_out)
+            self._searcher = upkeep_searcher(self._job.view, self._run)
         return self._searcher
 
     def _index_if_quicker(self, new_faces: int) -> None:
@@ -128,7 +125,7 @@ def faces_at_once(snapshot: Snapshot) -> int:
 
 def next_serials(snapshot: Snapshot, since: int, until: int) -> range:
     """The next range of serials that holds a batch of faces. It is empty when no face is left before `until`."""
-    files = [file for file in snapshot.table("faces") if file.serials.stop > since and file.serials.start < until]
+    files = snapshot.table("faces", range(since, until))
     if not files or since >= until:
         return range(0)
     start = max(since, min(file.serials.start for file in files))

@@ -116,7 +116,11 @@ def require_prefix(view: View, spellings: Sequence[str]) -> None:
     raise NotFoundError(f"No photo of the gallery starts with {spellings[0]!r}. {advice}".strip())
 
 
-@cached(LRUCache(1), lambda view, keys: (view.snapshot.files, keys), threading.Lock())
+@cached(
+    LRUCache(1),
+    lambda view, keys: (*view.snapshot.table("rosters"), *view.snapshot.table("dead"), keys),
+    threading.Lock(),
+)
 def _people_between(view: View, keys: range) -> pa.Table:
     """The last is kept, for a user who turns pages or types a name."""
     return _counted(view.between(view.snapshot.table("rosters"), keys, _ROSTER))

@@ -16,8 +16,8 @@ from index.people.neighbours import Pairs, nearest_pairs
 from index.people.roll import stored_people
 from index.search.fetching import stored_faces
 from index.search.filters import Filter
-from index.search.scatter import upkeep_searcher
 from index.search.searcher import Searcher
+from index.search.upkeep import upkeep_searcher
 from index.tables.job import Job
 from index.tables.keys import keys_of
 from index.tables.parquet import ints, nulls, vectors_of

@@ -33,7 +33,7 @@ def settle_labels(job: Job, labelled: Sequence[str] = ()) -> None:
         view = job.view
         roll = Roll(view)
         roll.load(faces=_pending(view))
-        if labelled and view.snapshot.table("members"):
+        if labelled and view.snapshot.rows("members"):
             identities = {face: name for face, name in view.identities_of(labelled).items() if name}
             roll.load(faces=list(identities), names=identities.values())
             for face in identities.keys() - roll.live.keys():

@@ -22,7 +22,7 @@ def stored_faces(searcher: Searcher, ids: Sequence[str], run: MapFunction = map)
     parts = [(HITS.empty_table(), np.empty((0, dimension), np.float32))]
     if ids:
         wanted = pa.array(ids, pa.string())
-        parts += run(partial(_in_shard, searcher.view, wanted), searcher.release.shards)
+        parts += run(partial(_in_shard, searcher.view.for_tasks(), wanted), searcher.release.shards)
         for faces, vectors in searcher.tail.blocks:
             found = pc.is_in(faces["face_id"], wanted).to_numpy()
             parts.append((faces.filter(found), vectors[found]))

@@ -70,26 +70,27 @@ class Searcher:
     ) -> None:
         """`shards` searches the release's shards if they are not to be loaded into this process.
 
-        Those that an `earlier` searcher has loaded are not loaded again.
+        The shards and people that an `earlier` searcher has loaded are not loaded again.
         """
         self.view, self.snapshot = view, view.snapshot
         self.matcher = matcher or Matcher.of(view)
         self.release = release = view.snapshot.release
         self.tail = Tail(faces_since(view, release.covers))
-        loaded = earlier._shards if earlier and isinstance(earlier._shards, ShardSet) else None
+        loaded = [earlier._shards] if earlier and isinstance(earlier._shards, ShardSet) else []
         self._shards: Shards | None = shards or (
             ShardSet(view, release.shards, device, loaded) if release.shards else None
         )
         self.died = NO_SERIALS  # since the shards were opened
-        self.directory = Directory(view)
+        is_same = earlier and earlier.directory.version == view.snapshot.version
+        self.directory: Directory = earlier.directory if earlier and is_same else Directory(view)
         self.on_actors = shards is not None
-        self._has_people = bool(view.snapshot.table("members"))
+        self._has_people = bool(view.snapshot.rows("members"))
 
     def after(self, view: View, died: Ints) -> Self:
         """A searcher of a later snapshot, over the same shards. `died` has the serials that died in between."""
         later = copy.copy(self)
         later.died, later.directory = distinct(self.died, died), self.directory.after(view, died)
-        later._has_people = bool(view.snapshot.table("members"))
+        later._has_people = bool(view.snapshot.rows("members"))
         if view.snapshot.fingerprint == self.snapshot.fingerprint:
             later.view, later.snapshot, later.matcher = view, view.snapshot, self.matcher.after(view)
             news = View(view.objects, view.snapshot, died)  # rows this new cannot be among the earlier dead

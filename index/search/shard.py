@@ -8,7 +8,7 @@ proposes candidates. `outliers` has row numbers. `terms` is described in terms.p
 import mmap
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -123,13 +123,21 @@ class OpenShard(Stored):
         super().__init__(objects, local_blob(objects, shard.rows), local_blob(objects, shard.vectors), dimension)
         self.is_grouped = not shard.ungrouped
         self.on_gpu: Any = None  # a copy of `codes`
+        self.gpu_tried = False
         self._decoded: tuple[Ints | None, list[tuple[Floats, Ints]]] = None, []
         self._terms = shard.terms and mapped_table(objects, local_blob(objects, shard.terms))
         self.outliers = np.fromfile(verified_blob(objects, shard.outliers), "<i8") if shard.outliers else None
-        with _reading(objects):  # FAISS cannot map fast-scan codes
-            self.codes: Any = shard.codes and faiss.read_index(str(local_blob(objects, shard.codes)))
-        if self.codes:
-            self.codes.qbs2 = _QUERIES_A_PASS
+        self._stored_codes = shard.codes
+
+    @cached_property
+    def codes(self) -> Any:
+        """Read at their first use, since FAISS cannot map fast-scan codes."""
+        if not self._stored_codes:
+            return None
+        with _reading(self._objects):
+            codes = faiss.read_index(str(local_blob(self._objects, self._stored_codes)))
+        codes.qbs2 = _QUERIES_A_PASS
+        return codes
 
     def passing(self, only: Filter) -> Ints | None:
         """The rows that pass the filter, in order, or None if it lets everything through."""

@@ -1,6 +1,7 @@
 """Searching some or all shards of a release within one process."""
 
 import math
+import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
@@ -10,6 +11,7 @@ import faiss
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
+from index import memory
 from index.objects.blobs import local_blob
 from index.search import gpu
 from index.search.filters import Filter
@@ -28,6 +30,9 @@ _TOGETHER = 1 << 17  # lists or candidates, summed over the queries that are sea
 _LEAST_TOGETHER = 256  # queries, however many lists they scan
 _WORTH_A_CORE = 128  # queries
 _PARALLEL_LOADS = 4
+_MOST_BESIDE = 0.2  # of the process's memory, for the codes that load while those that they replace are in use
+
+_loading = threading.Lock()
 
 NO_SERIALS: Ints = np.empty(0, np.int64)
 
@@ -36,28 +41,44 @@ class ShardSet:
     """Shards that are open in this process and are searched as one index."""
 
     def __init__(
-        self, view: View, shards: Sequence[Shard], device: Device = Device.CPU, earlier: ShardSet | None = None
+        self, view: View, shards: Sequence[Shard], device: Device = Device.CPU, earlier: Sequence[ShardSet] = ()
     ) -> None:
-        """Shards that an `earlier` set has open are shared with it."""
+        """Shards that `earlier` sets have open are shared with them.
+
+        If the other shards' codes would add much to this process's memory, the first search loads them. The earlier
+        sets can have been freed by then.
+        """
         release = view.snapshot.release
         self._dead_at_first = view.dead
         self._last_dead = 0, view.dead
-        self._tuning = release.tuning
+        self._tuning, self._device = release.tuning, device
         self._quantizer = release.training and Quantizer.load(local_blob(view.objects, release.training.file))
-        opened = dict(earlier._opened) if earlier else {}
+        opened = {shard: its for each in earlier for shard, its in each._opened.items()}
         new = [shard for shard in shards if shard not in opened]
         with ThreadPoolExecutor(_PARALLEL_LOADS) as threads:
-            opening = partial(OpenShard, view.objects, dimension=view.snapshot.recipe.dimension)
-            opened.update(zip(new, threads.map(opening, new), strict=True))
-        if self._quantizer and device is not Device.CPU:
-            codes = [(opened[shard].codes, shard.memory) for shard in new]
-            for shard, copy in zip(new, gpu.cloned(codes, self._quantizer.flat_index(), device), strict=True):
-                opened[shard].on_gpu = copy
+            list(threads.map(partial(local_blob, view.objects), (blob for shard in new for blob in shard.blobs)))
+        opened.update((shard, OpenShard(view.objects, shard, view.snapshot.recipe.dimension)) for shard in new)
         self._opened: dict[Shard, OpenShard] = {shard: opened[shard] for shard in shards}
-        self._shards = list(self._opened.values())
+        self._shards = open_shards = list(self._opened.values())
         self._firsts = np.cumsum([0, *(shard.size for shard in self._shards)])
         self._faces = [batch for shard in self._shards for batch in shard.faces.to_batches()]
-        self._passing = lru_cache(maxsize=8)(lambda only: [shard.passing(only) for shard in self._shards])
+        self._passing = lru_cache(maxsize=8)(lambda only: [shard.passing(only) for shard in open_shards])
+        self._loaded = False
+        if not earlier or sum(shard.memory for shard in new) < _MOST_BESIDE * memory.in_use():
+            self._load()
+
+    def _load(self) -> None:
+        with _loading:
+            if self._loaded:
+                return
+            memory.give_back()
+            codes = {shard: its.codes for shard, its in self._opened.items()}
+            if self._quantizer and self._device is not Device.CPU:
+                new = [shard for shard, its in self._opened.items() if not its.gpu_tried]
+                sized = [(codes[shard], shard.memory) for shard in new]
+                for shard, copy in zip(new, gpu.cloned(sized, self._quantizer.flat_index(), self._device), strict=True):
+                    self._opened[shard].on_gpu, self._opened[shard].gpu_tried = copy, True
+            self._loaded = True
 
     def search(
         self, queries: Floats, k: int, only: Filter, died: Ints = NO_SERIALS, readability: Readability = NO_PENALTIES
@@ -66,6 +87,8 @@ class ShardSet:
 
         `died` has the serials that died after the shards were opened. It only ever grows, so its length identifies it.
         """
+        if not self._loaded:
+            self._load()
         count, dead = self._last_dead
         if count != len(died):
             dead = distinct(self._dead_at_first, died)
@@ -116,6 +139,11 @@ class ShardSet:
         else:
             rankings = [shard.search_exactly(queries, k, dead, allowed) for shard, allowed in pairs]
         return merged(rankings, self._firsts, k).reaching(only.least_score)
+
+
+def use_cores(count: int) -> None:
+    """Let the searches of this thread use so many cores."""
+    faiss.omp_set_num_threads(count)
 
 
 def numpy_on_one_thread() -> Any:

@@ -206,7 +206,7 @@ class Pending:
         """Fill the `listed` table, a part at a time. This runs in the listing thread."""
         source = self._source
         renamed = renamer(self._view)
-        has_markers = bool(self._view.snapshot.table("markers"))
+        has_markers = bool(self._view.snapshot.rows("markers"))
         entries = source.photos(self.skipped, self._unlisted) if self._only is None else source.look_up(self._only)
         sidecars = Sidecars(source, self._only) if self._labels.embedded else None
         until_closed = itertools.takewhile(lambda _: not self._closed, entries)

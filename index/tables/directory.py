@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
+import psutil
 import pyarrow as pa
 
 from index.tables.keys import among, distinct, id_bytes, person_text, photo_keys
@@ -15,6 +16,8 @@ from schemas.arrays import FaceIds, Ints
 
 _COLUMNS = ["face_id", "person", "name", "pending", "deleted"]
 _ROWS_A_LOOKUP = 4096  # looking one face up in the files costs about as much as loading this many rows
+_BYTES_A_ROW = 32
+_ROWS_AT_ONCE = 1 << 16
 _NONE: Ints = np.empty(0, np.int64)
 
 
@@ -35,10 +38,34 @@ class Directory:
         self._view = view
         self._layers: list[_Layer] | None = None  # oldest first, once loaded
         self._died = _NONE  # since loading
-        self._lookups_left = sum(file.rows for file in view.snapshot.table("members")) // _ROWS_A_LOOKUP
+        self._lookups_left = view.snapshot.rows("members") // _ROWS_A_LOOKUP
+
+    @property
+    def version(self) -> int:
+        return self._view.snapshot.version
+
+    @classmethod
+    def within(cls, view: View, keys: range) -> Self:
+        """A loaded directory that knows only the faces of the photos with these keys."""
+        directory, files = cls(view), view.snapshot.table("members")
+        directory._layers = []
+        if files:
+            members = view.between(files, keys, _COLUMNS)
+            parts = [pa.table(batch) for batch in members.to_batches(_ROWS_AT_ONCE)]
+            if len(members) < view.snapshot.rows("members"):  # their people may be named by other faces
+                people = distinct(ints(members, "person"))
+                for rows in view.scan("members", _COLUMNS):
+                    if rows["name"].null_count < len(rows):
+                        parts.append(rows.filter(~nulls(rows, "name") & among(ints(rows, "person"), people)))
+            directory._layers = _stacked([], parts, _NONE)
+        return directory
 
     def load(self) -> None:
-        if self._layers is None:
+        """Members that would take over a quarter of the machine's memory stay in their files."""
+        if (
+            self._layers is None
+            and 4 * _BYTES_A_ROW * self._view.snapshot.rows("members") < psutil.virtual_memory().total
+        ):
             self._layers = _stacked([], self._view.scan("members", _COLUMNS), _NONE)
 
     def after(self, view: View, died: Ints) -> Directory:
@@ -49,6 +76,8 @@ class Directory:
         later._view, later._died = view, distinct(self._died, died)
         news = View(view.objects, view.snapshot, died).scan("members", _COLUMNS, self._view.snapshot.next_serial)
         later._layers = _stacked(self._layers, news, later._died)
+        if self._layers and not any(layer is self._layers[0] for layer in later._layers):
+            later._died = _NONE  # every layer has been made anew, without those rows
         return later
 
     def of(self, faces: Sequence[str]) -> Listed:

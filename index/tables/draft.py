@@ -183,7 +183,7 @@ class Draft:
         def unused(names: Iterable[str]) -> set[str]:
             return set(names) - {face["identity"] for record in self._all() for face in record.faces}
 
-        if self.view.snapshot.table("metadata"):
+        if self.view.snapshot.rows("metadata"):
             read = (row["identity"] for table, row in self._stored.values() if table in ("faces", "deleted_faces"))
             stored = {name: rows for name, rows in self.metadata(unused(filter(None, read))).items() if rows}
             self.records(self.view.linked(stored))

@@ -1,4 +1,4 @@
-"""Receipts for finished steps, so that a build or a migration that was killed does not repeat those steps."""
+"""Receipts for finished steps, so that a build, a migration or an import that was killed does not repeat them."""
 
 import hashlib
 import json
@@ -16,6 +16,7 @@ from schemas.log import Blob, Record
 ALL = "receipts/"
 BUILDS = f"{ALL}build-"
 MIGRATION = f"{ALL}migration-"
+IMPORTS = f"{ALL}import-"
 
 
 def once[Step: Record](
@@ -23,7 +24,7 @@ def once[Step: Record](
 ) -> tuple[Step | None, bool]:
     """Run `make`, unless a receipt holds its result. Returns the result, and whether it came from a receipt.
 
-    `inputs` starts with BUILDS or MIGRATION, and goes on to name everything that the result depends on.
+    `inputs` starts with BUILDS, MIGRATION or IMPORTS, and goes on to name everything that the result depends on.
     """
     group = inputs.partition("-")[0]
     digest = hashlib.sha256(inputs.encode()).hexdigest()[:32]
@@ -51,7 +52,7 @@ def named_files(objects: Objects) -> set[str]:
 
 
 def forget(objects: Objects, group: str) -> None:
-    """Delete the receipts of a group: BUILDS, MIGRATION or ALL."""
+    """Delete the receipts of a group: BUILDS, MIGRATION, IMPORTS or ALL."""
     for key in _keys(objects, group):
         objects.delete(key)
 

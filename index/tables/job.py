@@ -117,10 +117,10 @@ class Job:
         base = self.view.snapshot
         if self.head.purge == base.purge:
             return change
-        files = list(base.files)
+        files = base.table("dead")
         for commit in self._log.since(base.version):
             files += commit.change.added
-        dropped_tombstones = {file for file in files if file.table == "dead"} - set(self.head.files)
+        dropped_tombstones = {file for file in files if file.table == "dead"} - set(self.head.table("dead"))
         erases = self.head.erased > base.purge.covers
         return change.model_copy(update={"added": (*change.added, *dropped_tombstones), "erases": erases})
 

@@ -1,6 +1,8 @@
 """Reading the live rows of one snapshot."""
 
+import itertools
 import uuid
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
@@ -12,16 +14,18 @@ import pyarrow as pa
 from index.log.commits import Log
 from index.log.leases import HeldLease, lease_key
 from index.objects.interface import Objects
-from index.parallel import in_parts
-from index.tables.keys import among, distinct, keys_of, photo_keys
+from index.parallel import in_parts, in_parts_of
+from index.tables.keys import BUCKET_SHIFT, among, distinct, keys_of, photo_keys
 from index.tables.parquet import FEW_KEYS, ints, kept, live_rows, nulls, read_file, serials_in
 from schemas.arrays import Ints
 from schemas.errors import ClusterError, MissingObjectError, StorageError
-from schemas.log import Snapshot, TableFile, TableName
+from schemas.log import ALL_SERIALS, Manifest, Snapshot, TableFile, TableName
 from schemas.tables import FACES, SCHEMAS, Link
 
 _PARALLEL_READS = 16
 _SMALL_FILE = 4 << 20  # bytes
+_BYTES_A_TASK = 128 << 20
+_CLOSE_SERIALS = 1 << 20
 _NO_ROWS = {table: schema.empty_table() for table, schema in SCHEMAS.items()}
 _NEAREST_FILES = 3  # that are searched first for a photo's faces
 
@@ -40,11 +44,11 @@ class View:
     def __init__(self, objects: Objects, snapshot: Snapshot, dead: Ints | None = None) -> None:
         """A caller that knows every tombstone that can affect its reads passes their sorted serials as `dead`.
 
-        That saves reading the `dead` table.
+        That saves reading the `dead` table, also in a task that the view is sent to.
         """
         self.objects = objects
         self.snapshot = snapshot
-        self._dead = dead
+        self._dead = self._given_dead = dead
 
     @classmethod
     def latest(cls, objects: Objects) -> Self:
@@ -62,8 +66,12 @@ class View:
                 stack.callback(lease.release)
             yield cls.latest(objects)
 
-    def __reduce__(self) -> tuple[type[View], tuple[Objects, Snapshot]]:
-        return View, (self.objects, self.snapshot)
+    def __reduce__(self) -> tuple[type[View], tuple[Objects, Snapshot, Ints | None]]:
+        return View, (self.objects, self.snapshot, self._given_dead)
+
+    def for_tasks(self, serials: range = ALL_SERIALS) -> View:
+        """A view for reading the rows with these serials, which takes their tombstones along when it is pickled."""
+        return View(self.objects, self.snapshot, self._dead_within(serials))
 
     def require_lease(self, job: str) -> None:
         """Make sure, on a worker, that this is the gallery that the job sees and not a folder of the same name."""
@@ -83,47 +91,47 @@ class View:
 
     def scan(self, table: TableName, columns: Sequence[str], since: int = 0) -> Iterator[pa.Table]:
         """The live rows of a table from serial `since` on, a bounded part at a time."""
-        for _, rows in self._read(self.stretches(since, table), columns):
-            yield kept(rows, live_rows(rows, self.dead) & (ints(rows, "serial") >= since))
+        return self.rows_of(self.stretches(since, table), columns)
+
+    def rows_of(self, stretches: Iterable[Stretch], columns: Sequence[str]) -> Iterator[pa.Table]:
+        """The live rows of these stretches, a bounded part at a time."""
+        stretches = list(stretches)
+        dead = self._dead_within(serials_of(stretch.file for stretch in stretches))
+        for stretch, rows in self._read(stretches, columns):
+            yield kept(rows, live_rows(rows, dead) & (ints(rows, "serial") >= stretch.since))
 
     def between(self, files: Sequence[TableFile], keys: range, columns: Sequence[str]) -> pa.Table:
         """The live rows of one table's `files` in a range of keys. In the `dead` table, every tombstone is live."""
         table, first, last = files[0].table, keys.start, keys.stop - 1
         parts = [_NO_ROWS[table].select(list(dict.fromkeys(["key", "serial", *columns])))]
+        dead = self._dead_within(range(0) if table == "dead" else serials_of(files))
         for file in files:
             for rows in read_file(self.objects, file, columns, (np.array([first]), np.array([last]))):
                 wanted = (ints(rows, "key") >= first) & (ints(rows, "key") <= last)
-                if table != "dead":
-                    wanted &= live_rows(rows, self.dead)
-                parts.append(kept(rows, wanted))
+                parts.append(kept(rows, wanted & live_rows(rows, dead)))
         return pa.concat_tables(parts)
 
     def stretches(self, since: int = 0, table: TableName = "faces") -> list[Stretch]:
         """Where the rows from serial `since` on are stored."""
-        files = self.snapshot.table(table)
-        return [Stretch(file, range(file.rows), since) for file in files if file.serials.stop > since]
+        return [Stretch(file, range(file.rows), since) for file in self.snapshot.table(table, ALL_SERIALS[since:])]
 
     def searchable(self, stretches: Iterable[Stretch], columns: Sequence[str]) -> Iterator[pa.Table]:
         """The live faces that have a vector and are no copies, a bounded part at a time."""
-        for stretch, rows in self._read(stretches, ["rejected", "copy_of", *columns]):
-            serials = ints(rows, "serial")
-            accepted = nulls(rows, "rejected") & nulls(rows, "copy_of")
-            yield kept(rows, accepted & (serials >= stretch.since) & ~among(serials, self.dead))
+        for rows in self.rows_of(stretches, ["rejected", "copy_of", *columns]):
+            yield kept(rows, nulls(rows, "rejected") & nulls(rows, "copy_of"))
 
     def faces_from(self, serials: range, columns: Sequence[str]) -> pa.Table:
         """The live faces with these serials, rejected faces and copies included."""
-        stretches = [each for each in self.stretches(serials.start) if each.file.serials.start < serials.stop]
+        stretches = (Stretch(file, range(file.rows), serials.start) for file in self.snapshot.table("faces", serials))
         parts = [_NO_ROWS["faces"].select(["key", "serial", *columns])]
-        for _, rows in self._read(stretches, columns):
-            within = (ints(rows, "serial") >= serials.start) & (ints(rows, "serial") < serials.stop)
-            parts.append(kept(rows, within & live_rows(rows, self.dead)))
+        parts += (kept(rows, ints(rows, "serial") < serials.stop) for rows in self.rows_of(stretches, columns))
         return pa.concat_tables(parts)
 
     def lookup(self, table: TableName, keys: Ints, columns: Sequence[str] | None = None) -> pa.Table:
         """The live rows with these keys, reading only the row groups that can hold them."""
         return self._live(self._rows(table, keys, SCHEMAS[table].names if columns is None else columns))
 
-    def faces_of(self, photos: pa.Table, table: TableName) -> pa.Table:
+    def faces_of(self, photos: pa.Table, table: TableName, columns: Sequence[str] = FACES.names) -> pa.Table:
         """The live rows of the face table `table` that belong to these photo rows.
 
         Any file of faces can hold any key, but each file holds a narrow range of serials, and a photo's faces have
@@ -133,24 +141,29 @@ class View:
         keys, key_index = np.unique(ints(photos, "key"), return_inverse=True)
         missing = np.bincount(key_index, weights=ints(photos, "faces"))  # faces still to find, for each key
         near = distinct(ints(photos, "serial"), photos["faces_at"].drop_null().to_numpy())
-        files = _nearest_first(self.snapshot.table(table), near)
+        files = self._nearest_files(table, near)
         dead = self._dead_under(keys)
-        found = [_NO_ROWS[table]]
+        found = [_NO_ROWS[table].select(list(dict.fromkeys(["key", "serial", *columns])))]
         count = _NEAREST_FILES
-        while files and missing.any():
-            rows = self._rows(table, keys[missing > 0], FACES.names, files[:count])
+        while missing.any() and (some := list(itertools.islice(files, count))):
+            rows = self._rows(table, keys[missing > 0], columns, some)
             faces = kept(rows, live_rows(rows, dead))
             found.append(faces)
             missing -= np.bincount(np.searchsorted(keys, ints(faces, "key")), minlength=len(keys))
-            files = files[count:]
             count *= 2
         return pa.concat_tables(found)
 
     def at(self, table: TableName, keys: Ints, serials: Ints, columns: Sequence[str]) -> pa.Table:
         """The live rows that have one of these keys and one of these serials."""
         serials = np.sort(serials)
-        rows = self._rows(table, keys, columns, holding(self.snapshot.table(table), serials))
+        rows = self._rows(table, keys, columns, self.holding(table, serials))
         return self._live(kept(rows, among(ints(rows, "serial"), serials)))
+
+    def holding(self, table: TableName, serials: Ints) -> list[TableFile]:
+        """The table's files whose range of serials includes any of the sorted `serials`."""
+        if not len(serials):
+            return []
+        return self.snapshot.files_where(lambda each: each.table == table and any_within(serials, each.serials))
 
     def link_counts(self, texts: Iterable[str]) -> Ints:
         """The number of links from each name, which is an upper bound on the number of its faces."""
@@ -175,9 +188,40 @@ class View:
 
     def identities_of(self, faces: Sequence[str]) -> dict[str, str | None]:
         """The identity of each of these faces that is live."""
-        rows = self.lookup("faces", photo_keys(faces), ["face_id", "identity"])
+        photos = self.lookup("photos", photo_keys(faces), ["faces", "faces_at"])
+        rows = self.faces_of(photos, "faces", ["face_id", "identity"])
         stored = dict(zip(rows["face_id"].to_pylist(), rows["identity"].to_pylist(), strict=True))
         return {face: stored[face] for face in faces if face in stored}
+
+    def last_serials(self, identities: Sequence[str], until: int) -> Ints:
+        """The highest serial below `until` among each identity's live, accepted faces, or -1."""
+        keys = keys_of(identities)
+        links, known = self._links(keys), distinct(keys)
+        links = kept(links, (ints(links, "kind") == Link.IDENTITY) & (ints(links, "serial") < until))
+        links = kept(links, live_rows(links, self.dead))
+        last = np.full(len(known), -1)
+        np.maximum.at(last, np.searchsorted(known, ints(links, "key")), ints(links, "serial"))
+        return last[np.searchsorted(known, keys)]
+
+    def _nearest_files(self, table: TableName, serials: Ints) -> Iterator[TableFile]:
+        """The table's files, nearest to the sorted `serials` first. Distant manifests are read last, if at all."""
+
+        def is_close(each: TableFile | Manifest) -> bool:
+            around = range(each.serials.start - _CLOSE_SERIALS, each.serials.stop + _CLOSE_SERIALS)
+            return each.table == table and (isinstance(each, TableFile) or any_within(serials, around))
+
+        close = self.snapshot.files_where(is_close)
+        yield from _nearest_first(close, serials)
+        yield from _nearest_first(list(set(self.snapshot.table(table)) - set(close)), serials)
+
+    def _dead_within(self, serials: range) -> Ints:
+        """The sorted tombstones among these serials. Only the files that can hold such tombstones are read."""
+        dead = self._dead
+        if dead is None:
+            files = self.snapshot.table("dead", serials)
+            is_most = 2 * sum(file.rows for file in files) > self.snapshot.rows("dead")
+            dead = self.dead if is_most else serials_in(self.objects, files)
+        return dead[np.searchsorted(dead, serials.start) : np.searchsorted(dead, serials.stop)]
 
     def _links(self, keys: Ints, to_people: bool = False) -> pa.Table:
         links = self._rows("links", keys, ["kind", "photo_key"])
@@ -217,7 +261,13 @@ class View:
         if not len(keys):
             files = []
         elif files is None:
-            files = self.snapshot.table(table)
+            buckets = distinct(keys >> BUCKET_SHIFT).tolist()
+            files = self.snapshot.files_where(
+                lambda each: (
+                    each.table == table
+                    and bisect_left(buckets, each.buckets[0]) < bisect_right(buckets, each.buckets[1])
+                )
+            )
 
         def matches(file: TableFile) -> list[pa.Table]:
             return list(read_file(self.objects, file, columns, keys=keys))
@@ -231,14 +281,21 @@ class View:
         return pa.concat_tables([rows for rows in found if len(rows)] or [empty])
 
 
-def holding(files: Iterable[TableFile], serials: Ints) -> list[TableFile]:
-    """The files whose range of serials includes any of the sorted `serials`."""
-    found = []
-    for file in files:
-        first, stop = np.searchsorted(serials, [file.serials.start, file.serials.stop])
-        if first < stop:
-            found.append(file)
-    return found
+def any_within(ordered: Ints, serials: range) -> bool:
+    first, stop = np.searchsorted(ordered, [serials.start, serials.stop])
+    return bool(first < stop)
+
+
+def serials_of(files: Iterable[TableFile]) -> range:
+    """The shortest range that has the serials of all these files."""
+    ranges = [file.serials for file in files]
+    return range(min((each.start for each in ranges), default=0), max((each.stop for each in ranges), default=0))
+
+
+def in_tasks(stretches: Sequence[Stretch]) -> list[list[Stretch]]:
+    """Share the stretches out, so that each share is worth a task."""
+    weights = (max(_SMALL_FILE, stretch.file.size) for stretch in stretches)
+    return list(in_parts_of(stretches, weights, _BYTES_A_TASK))
 
 
 def _nearest_first(files: list[TableFile], serials: Ints) -> list[TableFile]:

@@ -72,7 +72,7 @@ def _steps(
     with Job(objects) as job:
         summary.deleted_photos_expired += expire_deleted(job, settings.recovery)
         if settings.unseen_for is not None:
-            erase_unseen(job, settings.unseen_for, confirmed, summary)
+            erase_unseen(job, run, settings.unseen_for, confirmed, summary)
         # A crowd's centre is a mean of ten faces, which may have included a face that has since been erased.
         last = job.head.calibration
         erased_since = last is not None and last.erased < job.head.erased
@@ -93,11 +93,11 @@ def _steps(
 
 def _reclaim(job: Job, run: MapFunction, settings: Settings, summary: CleanupSummary) -> None:
     """Free space: merge small files, rewrite the files that hold dead rows, and delete unused files."""
-    summary.files_merged += compact(job, fan_in=2)
+    summary.files_merged += compact(job, 2, run)
     rewritten = purge(job, run, settings.shard_size)
     summary.files_rewritten += rewritten["files"]
     summary.shards_rewritten += rewritten["shards"]
-    swept = sweep(job, settings.grace)
+    swept = sweep(job, settings.grace, run)
     summary.files_deleted += swept.deleted
     summary.jobs_revoked += swept.revoked
     summary.files_kept, summary.erasures_purged = swept.kept, job.head.swept >= job.head.erased

@@ -1,109 +1,135 @@
 """Following up the leads that grouping has left, and the labels that are new since the last cleanup."""
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
 from index.matching.matcher import Matcher
-from index.parallel import MapFunction, in_parts, in_parts_of
-from index.people.grouping import COLUMNS, faces_at_once, next_serials, searchable_among
+from index.parallel import MapFunction, in_parts
+from index.people.grouping import COLUMNS, next_serials, searchable_among
 from index.people.neighbours import leads_among, neighbours_of, scanning
-from index.search.scatter import upkeep_searcher
+from index.search.upkeep import upkeep_searcher
 from index.tables.job import Job
-from index.tables.keys import among
+from index.tables.keys import among, distinct, key_ranges
 from index.tables.parquet import ints, kept
-from index.tables.segments import Edit
-from index.tables.view import Stretch, View, holding
+from index.tables.segments import Edit, Segment, write_segment
+from index.tables.view import Stretch, View
 from index.upkeep.duplicates import SamePicture, fold, in_series
-from index.upkeep.review import Review
-from index.upkeep.suggestions import likely_merges
+from index.upkeep.review import Doubts, Review
+from index.upkeep.suggestions import MOST_LOOKED_AT, likely_merges
 from schemas.log import Change, Examined, Snapshot
 from schemas.summaries import CleanupSummary, LikelyMerge, Misfit, SamePerson
 from schemas.tables import LEADS, Lead
 
-_MOST_FACES = 4_000_000  # in one run
-_IDENTITIES_AT_ONCE = 200_000  # whose faces are counted
-_PAIRS_AT_ONCE, _MOST_PAIRS = 20_000, 500_000
+_RANGES_A_ROUND = 1024  # of new faces. Each round is committed, so a cleanup that is killed goes on from there
+_LEADS_AT_ONCE = 500_000
+_PAIRS_AT_ONCE, _MOST_PAIRS = 4096, 500_000
+_FOLDS_A_COMMIT = 64
 _MOST_DOUBTED = 10_000
 
 
 def examine(job: Job, run: MapFunction, same_picture: SamePicture, summary: CleanupSummary) -> None:
     """Fold copies, suggest merges, and review the new faces' identities and those that were in doubt before."""
     job.refresh()
-    view, before = job.view, job.view.snapshot.examined
-    identities = dict.fromkeys(_doubted_identities(view))
-    until, examined = before.covers, 0
-    while examined < _MOST_FACES and (serials := next_serials(view.snapshot, until, view.snapshot.next_serial)):
-        faces = view.faces_from(serials, ["identity", "rejected", "copy_of"])
-        faces = faces.filter(faces["rejected"].is_null().to_numpy() & faces["copy_of"].is_null().to_numpy())
-        identities.update(dict.fromkeys(faces["identity"].drop_null().to_pylist()))
-        until, examined = serials.stop, examined + len(faces)
-    summary.faces_examined += examined
-    summary.all_examined = not view.snapshot.rows_since(until)
-    if _store_missing_leads(job, run, max(before.covers, view.snapshot.grouped.covers), until):
-        job.refresh()
+    start, doubts = job.view.snapshot, Doubts()
+    doubted, examined = _doubted_identities(job.view), start.examined
+    for ranges in list(in_parts(_ranges(start, examined.covers, start.next_serial), _RANGES_A_ROUND)) or [[]]:
+        until = ranges[-1].stop if ranges else examined.covers
+        _store_missing_leads(job, run, max(examined.covers, start.grouped.covers), until)
         view = job.view
-
-    copies, rivals, merges, confirmed = _leads(view)
-    review = _reviewed(view, identities, rivals, confirmed)
-    summary.misfit_faces, summary.same_person = review.findings()
+        rivals, confirmed, merges = _open_leads(view)
+        review = Review(view.for_tasks(), Matcher.of(view), rivals, confirmed)
+        for found, faces in run(partial(review.of_faces, until), ranges):
+            doubts.add(found)
+            summary.faces_examined += faces
+        doubts.add(review.of(doubted))
+        doubted = []
+        after = Examined(covers=until, doubted=tuple(sorted(set(doubts.serials[:_MOST_DOUBTED]))))
+        if after != examined:
+            job.publish(partial(_advanced, examined, after))
+        examined = after
+    summary.misfit_faces, summary.same_person = doubts.findings()
     summary.likely_merges, open_merges = likely_merges(view, merges)
-    for pairs in _in_commits(in_series(copies)):
-        summary.duplicates_folded += job.apply(partial(fold, pairs, same_picture))
 
-    after = Examined(covers=until, doubted=tuple(sorted(set(review.doubted[:_MOST_DOUBTED]))))
-
-    def advance(head: Snapshot) -> Change | None:
-        if head.examined != before:
-            return None  # another cleanup got there first and stored its own findings, so no face is skipped
-        return Change(examined=after)
-
-    if after != before:
-        job.publish(advance)
     # A lead that gave a finding stays, so that the finding is repeated until a user has settled it.
-    spent = [copies, kept(merges, ~open_merges)]
-    if until >= view.snapshot.grouped.covers or summary.all_examined:
-        spent.append(kept(rivals, ~review.used_leads))
-    if sum(map(len, spent)):
-        job.apply(partial(_without, pa.concat_tables(spent)))
+    staying = distinct(ints(merges, "serial")[open_merges], np.array(list(doubts.leads), np.int64))
+    rivals_reviewed = until >= view.snapshot.grouped.covers or not view.snapshot.rows_since(until)
+    spent_kinds = [Lead.COPY, Lead.MERGE, *([Lead.RIVAL] if rivals_reviewed else [])]
+    for leads in _leads(view):
+        parts = _in_commits(in_series(kept(leads, ints(leads, "kind") == Lead.COPY)))
+        for some in in_parts(parts, _FOLDS_A_COMMIT):
+            summary.duplicates_folded += _fold(job, run, same_picture, some)
+        spent = kept(leads, np.isin(ints(leads, "kind"), spent_kinds) & ~among(ints(leads, "serial"), staying))
+        if len(spent):
+            job.apply(partial(_without, spent))
 
 
 def open_findings(view: View) -> tuple[list[LikelyMerge], list[Misfit], list[SamePerson]]:
     """What grouping and the last cleanup have left for a user to settle, less what has been settled since."""
-    _, rivals, merges, confirmed = _leads(view)
-    review = _reviewed(view, set(_doubted_identities(view)), rivals, confirmed)
-    return likely_merges(view, merges)[0], *review.findings()
+    rivals, confirmed, merges = _open_leads(view)
+    doubts = Review(view, Matcher.of(view), rivals, confirmed).of(_doubted_identities(view))
+    return likely_merges(view, merges)[0], *doubts.findings()
 
 
-def _leads(view: View) -> list[pa.Table]:
-    """The leads of each kind."""
-    leads = pa.concat_tables([LEADS.empty_table(), *view.scan("leads", LEADS.names)])
-    return [kept(leads, ints(leads, "kind") == kind) for kind in Lead]
+def _advanced(before: Examined, after: Examined, head: Snapshot) -> Change | None:
+    """None if another cleanup got there first. That one has stored its own findings, so no face is skipped."""
+    return Change(examined=after) if head.examined == before else None
 
 
-def _reviewed(view: View, identities: Iterable[str], rivals: pa.Table, confirmed: pa.Table) -> Review:
-    review = Review(view, Matcher.of(view), rivals, confirmed)
-    for names in in_parts(identities, _IDENTITIES_AT_ONCE):
-        for part in in_parts_of(names, view.link_counts(names), faces_at_once(view.snapshot) // 2):
-            review.look_at(part)
-    return review
-
-
-def _store_missing_leads(job: Job, run: MapFunction, since: int, until: int) -> bool:
-    """Find the neighbours of the faces that grouping has not seen, as when it is off. False if there are none."""
-    view, found = job.view, [LEADS.empty_table()]
-    if not next_serials(view.snapshot, since, until):
-        return False
-    searcher, close = upkeep_searcher(view, run), scanning(view.snapshot, view.snapshot.rows_since(since))
-    while serials := next_serials(view.snapshot, since, until):
-        faces, vectors = searchable_among(view.faces_from(serials, COLUMNS), view.snapshot)
-        if len(faces):
-            found.append(leads_among(view.snapshot, faces, neighbours_of(searcher, faces, vectors, close)))
+def _ranges(snapshot: Snapshot, since: int, until: int) -> Iterator[range]:
+    """Ranges of serials that each hold a batch of faces."""
+    while serials := next_serials(snapshot, since, until):
+        yield serials
         since = serials.stop
-    job.apply(lambda _: (Edit({"leads": pa.concat_tables(found)}), None))
-    return True
+
+
+def _leads(view: View) -> Iterator[pa.Table]:
+    """All the leads, a range of keys at a time."""
+    files = view.snapshot.table("leads")
+    for keys in key_ranges(math.ceil(view.snapshot.rows("leads") / _LEADS_AT_ONCE)) if files else ():
+        yield view.between(files, keys, LEADS.names)
+
+
+def _open_leads(view: View) -> tuple[pa.Table, pa.Table, pa.Table]:
+    """The rivals, the confirmed labels, and the likeliest merges."""
+    rivals, confirmed, merges = ([LEADS.empty_table()] for _ in range(3))
+    for leads in _leads(view):
+        for kind, parts in ((Lead.RIVAL, rivals), (Lead.CONFIRMED, confirmed), (Lead.MERGE, merges)):
+            parts.append(kept(leads, ints(leads, "kind") == kind))
+        merges = [pa.concat_tables(merges).sort_by([("score", "descending")])[:MOST_LOOKED_AT]]
+    return pa.concat_tables(rivals), pa.concat_tables(confirmed), merges[0]
+
+
+def _store_missing_leads(job: Job, run: MapFunction, since: int, until: int) -> None:
+    """Find the neighbours of the faces that grouping has not seen, as when it is off."""
+    view = job.view
+    if ranges := list(_ranges(view.snapshot, since, until)):
+        searcher, close = upkeep_searcher(view, run), scanning(view.snapshot, view.snapshot.rows_since(since))
+        for serials in ranges:
+            faces, vectors = searchable_among(view.faces_from(serials, COLUMNS), view.snapshot)
+            if len(faces):
+                leads = leads_among(view.snapshot, faces, neighbours_of(searcher, faces, vectors, close))
+                job.commit([write_segment(job.objects, job.id, Edit({"leads": leads}))])
+        job.refresh()
+
+
+def _fold(job: Job, run: MapFunction, same_picture: SamePicture, parts: list[pa.Table]) -> int:
+    """Fold the parts side by side, and then again one by one those that conflicted. Counts the new copies."""
+    job.refresh()
+    segments, counts = zip(*run(partial(_folded, job.view, job.id, same_picture), parts), strict=True)
+    return sum(
+        count if landed else job.apply(partial(fold, pairs, same_picture))
+        for pairs, count, landed in zip(parts, counts, job.commit(segments), strict=True)
+    )
+
+
+def _folded(view: View, job: str, same_picture: SamePicture, pairs: pa.Table) -> tuple[Segment, int]:
+    view.require_lease(job)
+    edit, count = fold(pairs, same_picture, view)
+    return write_segment(view.objects, job, edit), count
 
 
 def _without(leads: pa.Table, view: View) -> tuple[Edit, None]:
@@ -120,13 +146,14 @@ def _in_commits(pairs: pa.Table) -> Iterator[pa.Table]:
     while start < len(pairs):
         last = series[min(len(pairs), start + _PAIRS_AT_ONCE) - 1]
         stop = min(int(np.searchsorted(series, last, "right")), start + _MOST_PAIRS)
-        yield pairs[start:stop]
+        yield pairs.take(np.arange(start, stop))  # a slice would be pickled with all the pairs
         start = stop
 
 
-def _doubted_identities(view: View) -> Iterator[str]:
+def _doubted_identities(view: View) -> list[str]:
     """The present identities of the faces that the last review had doubts about."""
-    doubted = np.array(view.snapshot.examined.doubted, np.int64)
-    stretches = [Stretch(file, range(file.rows), 0) for file in holding(view.snapshot.table("faces"), doubted)]
+    doubted, names = np.array(view.snapshot.examined.doubted, np.int64), set()
+    stretches = [Stretch(file, range(file.rows), 0) for file in view.holding("faces", doubted)]
     for rows in view.searchable(stretches, ["identity"]):
-        yield from rows["identity"].filter(among(ints(rows, "serial"), doubted)).to_pylist()
+        names.update(rows["identity"].filter(among(ints(rows, "serial"), doubted)).drop_null().to_pylist())
+    return sorted(names)

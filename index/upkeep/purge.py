@@ -13,7 +13,7 @@ from index.tables.compaction import rewritten
 from index.tables.job import Job
 from index.tables.keys import among
 from index.tables.parquet import serials_in
-from index.tables.view import View, holding
+from index.tables.view import View, any_within
 from schemas.arrays import Ints
 from schemas.errors import DamagedIndexError
 from schemas.log import Change, Purge, Shard, Snapshot, TableFile
@@ -83,7 +83,8 @@ def _thorough_is_due(snapshot: Snapshot) -> bool:
 
 
 def _unchecked_files(snapshot: Snapshot, dead: Ints, clean: set[str]) -> list[TableFile]:
-    return [file for file in holding(snapshot.files, dead) if file.table != "dead" and file.name not in clean]
+    holding = snapshot.files_where(lambda each: each.table != "dead" and any_within(dead, each.serials))
+    return [file for file in holding if file.name not in clean]
 
 
 def _unchecked_shards(snapshot: Snapshot, clean: set[str]) -> list[Shard]:
@@ -93,7 +94,7 @@ def _unchecked_shards(snapshot: Snapshot, clean: set[str]) -> list[Shard]:
 def _purge_files(job: Job, run: MapFunction, dead: Ints, most_dead: float, clean: set[str]) -> int:
     """Rewrite and commit the table files whose share of dead rows exceeds `most_dead`, and count them."""
     files = _unchecked_files(job.view.snapshot, dead, clean)
-    parts = run(partial(_purged, job.view, job.id, dead, most_dead), list(in_parts(files, _FILES_A_TASK)))
+    parts = run(partial(_purged, job.view.for_tasks(), job.id, dead, most_dead), list(in_parts(files, _FILES_A_TASK)))
     outcomes = dict(zip(files, (outcome for part in parts for outcome in part), strict=True))
     replaced = {file: new for file, new in outcomes.items() if new is not None}
     clean.update(file.name for file in files if file not in replaced)

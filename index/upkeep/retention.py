@@ -1,18 +1,20 @@
 """Erasing the identities that have been neither enrolled, labelled nor matched for some time."""
 
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from index.gallery.audit import AuditLog, matched_since
 from index.gallery.erasure import Target, erase
-from index.parallel import in_parts
+from index.parallel import MapFunction, in_parts
 from index.people.listing import described
 from index.tables.job import Job
 from index.tables.keys import among, distinct, keys_of
 from index.tables.parquet import kept, nulls
-from index.tables.view import View
+from index.tables.view import Stretch, View, in_tasks
+from schemas.arrays import Ints
 from schemas.errors import UnconfirmedError
 from schemas.summaries import CleanupSummary
 
@@ -28,10 +30,10 @@ class Unseen(NamedTuple):
     cutoff: datetime
 
 
-def erase_unseen(job: Job, unseen_for: timedelta, confirmed: bool, summary: CleanupSummary) -> None:
+def erase_unseen(job: Job, run: MapFunction, unseen_for: timedelta, confirmed: bool, summary: CleanupSummary) -> None:
     """Erase the unseen identities, and add the outcome to the summary. Faces that are only grouped with them stay."""
     job.refresh()
-    unseen = unseen_identities(job.view, unseen_for)
+    unseen = unseen_identities(job.view, unseen_for, run)
     count = len(unseen.identities)
     if not confirmed and count > max(_SUSPECT_COUNT, _SUSPECT_SHARE * (count + unseen.others)):
         summary.retention_withheld = (
@@ -66,22 +68,30 @@ def erase_unseen(job: Job, unseen_for: timedelta, confirmed: bool, summary: Clea
     summary.people_left_unnamed += [person for person in left if not person.name]
 
 
-def unseen_identities(view: View, unseen_for: timedelta) -> Unseen:
+def unseen_identities(view: View, unseen_for: timedelta, run: MapFunction = map) -> Unseen:
     """Find the unseen identities. To save memory, recent face ids and identities are held only as hashes."""
-    cutoff = datetime.now(UTC) - unseen_for
-    since = np.datetime64(cutoff.replace(tzinfo=None))
+    cutoff, view = datetime.now(UTC) - unseen_for, view.for_tasks()
     matched = distinct(*map(keys_of, matched_since(view.objects, cutoff)))
-    seen = []
-    for table in ("faces", "deleted_faces"):
-        for rows in view.scan(table, ["identity", "face_id", "enrolled", "labelled"]):
-            rows = kept(rows, ~nulls(rows, "identity"))
-            recent = (rows["enrolled"].to_numpy() >= since) | (rows["labelled"].to_numpy() >= since)
-            recent |= among(keys_of(rows["face_id"].to_pylist()), matched)
-            seen.append(keys_of(rows["identity"].filter(recent).unique().to_pylist()))
-    active = distinct(*seen)
-
-    unseen: set[str] = set()
-    for rows in view.scan("faces", ["identity"]):
-        names = rows["identity"].drop_null().unique()
-        unseen.update(names.filter(~among(keys_of(names.to_pylist()), active)).to_pylist())
+    faces, deleted = in_tasks(view.stretches()), in_tasks(view.stretches(table="deleted_faces"))
+    active = distinct(*run(partial(_seen, view, cutoff, matched), faces + deleted))
+    unseen = set[str]().union(*run(partial(_others, view, active), faces))
     return Unseen(sorted(unseen), len(active), cutoff)
+
+
+def _seen(view: View, cutoff: datetime, matched: Ints, stretches: list[Stretch]) -> Ints:
+    """The hashes of the identities with a face here that was enrolled or labelled since `cutoff`, or matched."""
+    since, seen = np.datetime64(cutoff.replace(tzinfo=None)), []
+    for rows in view.rows_of(stretches, ["identity", "face_id", "enrolled", "labelled"]):
+        rows = kept(rows, ~nulls(rows, "identity"))
+        recent = (rows["enrolled"].to_numpy() >= since) | (rows["labelled"].to_numpy() >= since)
+        recent |= among(keys_of(rows["face_id"].to_pylist()), matched)
+        seen.append(keys_of(rows["identity"].filter(recent).unique().to_pylist()))
+    return distinct(*seen)
+
+
+def _others(view: View, active: Ints, stretches: list[Stretch]) -> set[str]:
+    others: set[str] = set()
+    for rows in view.rows_of(stretches, ["identity"]):
+        names = rows["identity"].drop_null().unique()
+        others.update(names.filter(~among(keys_of(names.to_pylist()), active)).to_pylist())
+    return others

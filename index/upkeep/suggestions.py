@@ -11,12 +11,12 @@ from schemas.arrays import Mask
 from schemas.summaries import LikelyMerge
 
 _MOST_KEPT = 1000
-_MOST_LOOKED_AT = 5 * _MOST_KEPT
+MOST_LOOKED_AT = 5 * _MOST_KEPT
 
 
 def likely_merges(view: View, leads: pa.Table) -> tuple[list[LikelyMerge], Mask]:
     """The likeliest merges, best first, and which of the leads they rest on."""
-    best_first = np.argsort(-leads["score"].to_numpy(), kind="stable")[:_MOST_LOOKED_AT]
+    best_first = np.argsort(-leads["score"].to_numpy(), kind="stable")[:MOST_LOOKED_AT]
     rows = leads.take(best_first).to_pylist()
     roll = Roll(view)
     roll.load(faces=[row[end] for row in rows for end in "ab"])

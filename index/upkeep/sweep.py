@@ -1,20 +1,23 @@
 """Deleting the files that no snapshot in use, and no running job, needs."""
 
 import time
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from datetime import timedelta
+from functools import partial
 from typing import NamedTuple
 
 from index.gallery import audit
 from index.log import leases
 from index.log.commits import Log
 from index.objects.interface import Objects
+from index.parallel import MapFunction, in_parts
 from index.sources import inbox
 from index.tables import finished_steps
 from index.tables.job import Job
 from schemas.log import Change, Lease, Snapshot
 
 _DATA = "data/"
+_DELETED_A_TASK = 500
 _READER_SECONDS = 10  # that a query worker is given to move on to the newest snapshot
 
 
@@ -26,7 +29,7 @@ class Swept(NamedTuple):
     revoked: int
 
 
-def sweep(job: Job, grace: timedelta) -> Swept:
+def sweep(job: Job, grace: timedelta, run: MapFunction = map) -> Swept:
     """Revoke abandoned jobs, delete the unneeded files, and record when an erasure's bytes are all gone.
 
     `grace` protects readers that hold no lease, such as a command that is in the middle of a search.
@@ -57,8 +60,8 @@ def sweep(job: Job, grace: timedelta) -> Swept:
         # This commit also takes the number that a dead job's last, delayed write could still have taken.
         job.publish(lambda _: Change(revoked=tuple(abandoned)))
         doomed, oldest = unneeded()
-    for key in (*doomed, *map(leases.lease_key, abandoned)):
-        objects.delete(key)
+    list(run(partial(_delete, objects), list(in_parts(doomed, _DELETED_A_TASK))))
+    _delete(objects, map(leases.lease_key, abandoned))
     for prefix in (_DATA, audit.PREFIX, inbox.PREFIX, leases.PREFIX, finished_steps.ALL):
         objects.drop_history(prefix, lambda: tuple(f"{_DATA}{holder}/" for holder in leases.read_leases(objects)))
     if erasing and start.swept < start.purge.covers and oldest >= start.purge.version:
@@ -79,9 +82,13 @@ def make_room(objects: Objects, grace: timedelta) -> int:
     horizon = min([start.version, *(lease.version for lease in running.values())])
     needed, _ = _needed(objects, Log(objects).require(), horizon, grace)
     doomed = _deletable(stored, needed, running)
-    for key in doomed:
-        objects.delete(key)
+    _delete(objects, doomed)
     return len(doomed)
+
+
+def _delete(objects: Objects, keys: Iterable[str]) -> None:
+    for key in keys:
+        objects.delete(key)
 
 
 def _deletable(stored: list[str], needed: set[str], running: Container[str]) -> list[str]:

@@ -3,15 +3,15 @@ from types import SimpleNamespace
 import pytest
 
 from flows.migrate import _stretches
-from flows.runtime.progress import progress
 from schemas.log import Recipe, Snapshot, TableFile
+from workers.progress import progress
 
 
 def test_lines_of_progress_have_an_estimate_that_leaves_out_the_start(monkeypatch):
     clock, lines = SimpleNamespace(now=0, monotonic=lambda: clock.now), []
-    monkeypatch.setattr("flows.runtime.progress.time", clock)
+    monkeypatch.setattr("workers.progress.time", clock)
     monkeypatch.setattr(
-        "flows.runtime.progress.logger", SimpleNamespace(info=lambda text, *parts: lines.append(text % parts))
+        "workers.progress.logger", SimpleNamespace(info=lambda text, *parts: lines.append(text % parts))
     )
     with progress("photos", 4000) as advance:
         for clock.now in (600, 660, 720, 780):

@@ -1,5 +1,6 @@
 import json
 import sys
+import time
 from importlib.metadata import version
 from pathlib import Path
 
@@ -100,7 +101,7 @@ def test_files_that_are_not_vectors_are_explained(imported):
 
 
 def test_a_long_tail_is_indexed_unasked_while_the_writer_goes_on(monkeypatch):
-    def slowly(job, run):
+    def slowly(job, run, **options):
         first_seen.append(job.head.faces)
         wait_until(lambda: View.latest(open_gallery(Settings.load(gallery=job.objects.uri))).snapshot.faces == 150, 20)
         return build_release(job, run)
@@ -108,21 +109,43 @@ def test_a_long_tail_is_indexed_unasked_while_the_writer_goes_on(monkeypatch):
     first_seen = []
     monkeypatch.setenv("FACEDEX_MAX_TAIL", "50")
     monkeypatch.setattr("index.gallery.vector_file._ROWS_AT_ONCE", 30)
+    monkeypatch.setattr("index.gallery.importing._PARTS_A_WAVE", 1)
     monkeypatch.setattr("index.build.release.build_release", slowly)
-    result("import", vector_file(Path("v.parquet"), random_vectors(150)))
+    pq.write_table(rows_of(random_vectors(150)), "v.parquet", row_group_size=30)
+    result("import", "v.parquet")
     status = result("status")
     assert (status["faces"], status["shards"], status["unindexed_faces"]) == (150, 1, 150 - first_seen[-1])
     assert status["unindexed_faces"] <= 50
 
 
+def test_a_writer_waits_for_the_index_before_the_tail_outgrows_its_bound(monkeypatch):
+    def slowly(job, run, **options):
+        time.sleep(0.3)
+        tails.append(Log(job.objects).require().tail)
+        return build_release(job, run)
+
+    tails = []
+    monkeypatch.setenv("FACEDEX_MAX_TAIL", "20")
+    monkeypatch.setattr("flows.runtime.housekeeping._TAIL_VALUES", 1)
+    monkeypatch.setattr("index.gallery.vector_file._ROWS_AT_ONCE", 10)
+    monkeypatch.setattr("index.gallery.importing._PARTS_A_WAVE", 1)
+    monkeypatch.setattr("index.build.release.build_release", slowly)
+    pq.write_table(rows_of(random_vectors(150)), "v.parquet", row_group_size=10)
+    result("import", "v.parquet")
+    assert 20 < max(tails) <= 2 * 20 + 10
+
+
 def test_a_failure_of_that_indexing_fails_the_writer(monkeypatch):
-    def failing_once(job, run):
+    def failing_once(job, run, **options):
         monkeypatch.setattr("index.build.release.build_release", build_release)
         raise StorageError("No space left on device.")
 
     monkeypatch.setenv("FACEDEX_MAX_TAIL", "10")
+    monkeypatch.setattr("index.gallery.vector_file._ROWS_AT_ONCE", 15)
+    monkeypatch.setattr("index.gallery.importing._PARTS_A_WAVE", 1)
     monkeypatch.setattr("index.build.release.build_release", failing_once)
-    assert "No space" in refusal("import", vector_file(Path("v.parquet"), VECTORS))
+    pq.write_table(rows_of(VECTORS), "v.parquet", row_group_size=15)
+    assert "No space" in refusal("import", "v.parquet")
 
 
 def test_an_export_is_private_and_is_refused_by_a_gallery_of_another_model(gallery):

@@ -2,70 +2,119 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
+from threadpoolctl import threadpool_limits
 
 from index import gpus
-from index.parallel import MapFunction
+from index.parallel import name_of
 from schemas.errors import ClusterError
 from schemas.options import Device
 from schemas.privacy import cluster_address
 from schemas.settings import Settings
 from workers.cluster import runtime
-from workers.cluster.placement import dealt, gpu_shares
+from workers.cluster.placement import dealt, gpu_shares, homes
 from workers.cluster.pool import ActorLostError, ActorPool
+from workers.progress import progress
+
+if TYPE_CHECKING:
+    from index.search.searcher import Shards
+    from index.tables.view import View
 
 _GPU_TASK_SECONDS = 3600
+_MOST_QUEUED = 1024  # tasks. An autoscaler adds nodes for those that wait
+_WORTH_ACTORS = 200_000  # faces; a smaller index is searched in the calling process
+
+
+class ClusterMap:
+    """A map function that also keeps shards open on the nodes. See `cluster_map`."""
+
+    def __init__(self, stack: ExitStack, least_tasks: float, networks: Settings | None, beside: bool) -> None:
+        self._stack, self._least_tasks, self._beside = stack, least_tasks, beside
+        self._connect = cache(lambda: stack.enter_context(runtime.connected()))
+        # Counted once, because Ray reports the cores of our own finished tasks as busy for a while longer.
+        self._free_cores = cache(runtime.free_cores)
+        self._gpu_pool = cache(lambda: networks and stack.enter_context(_gpu_pool(networks)))
+
+    def __call__[Task, Result](self, function: Callable[[Task], Result], tasks: Sequence[Task], /) -> list[Result]:
+        shared_out = len(tasks) >= min(self._least_tasks, 2 if ray.is_initialized() else math.inf)
+        if not tasks or not (shared_out or cluster_address()):
+            return [function(task) for task in tasks]
+        self._connect()
+        if pool := self._gpu_pool():
+            threads = ThreadPoolExecutor(pool.size)
+            self._stack.callback(threads.shutdown, wait=False, cancel_futures=True)
+            return list(threads.map(partial(_on_actor, pool, function), tasks))
+        return self._as_tasks(function, tasks)
+
+    def shards_of(self, view: View) -> Shards | None:
+        from workers.cluster.shard_actors import shard_actors  # loads FAISS
+
+        if view.snapshot.release.faces < _WORTH_ACTORS:
+            return None
+        self._connect()
+        return self._stack.enter_context(shard_actors(view, None, False, Device.CPU))
+
+    def _as_tasks[Task, Result](self, function: Callable[[Task], Result], tasks: Sequence[Task]) -> list[Result]:
+        nodes = {node: int(resources["CPU"]) for node, resources in runtime.nodes().items()}
+        reserves = not (self._beside and nodes)
+        # Asking for more cores than are free would wait out an ingest.
+        free = self._free_cores() if reserves else sum(nodes.values())
+        cores = max(1, min(min(nodes.values(), default=1), free // len(tasks)))
+        remote: Any = ray.remote(num_cpus=cores if reserves else 0, max_retries=runtime.TASK_RETRIES)(_call)
+        slots = list(map(_slot_of, tasks))
+        home_of = homes(1 + max(slot or 0 for slot in slots), list(nodes))
+        # Ray would put the tasks that reserve nothing all on one node, or on the head. So those take turns.
+        turns = [node for turn in range(max(nodes.values(), default=0)) for node in nodes if turn < nodes[node]]
+        shared, results, running = ray.put(function), dict[int, Result](), dict[Any, tuple[int, str | None]]()
+
+        def finish_one() -> None:
+            (reference,), _ = ray.wait(list(running))
+            number, turn = running.pop(reference)
+            results[number] = runtime.result_of(reference)
+            turns.extend(filter(None, [turn]))
+            advance(1)
+
+        with progress(f"tasks of {name_of(function)}", len(tasks)) as advance:
+            try:
+                for number, (task, slot) in enumerate(zip(tasks, slots, strict=True)):
+                    while len(running) >= _MOST_QUEUED or not (reserves or turns):
+                        finish_one()
+                    turn = None if reserves else turns.pop(0)
+                    node = home_of[slot] if slot is not None and nodes else turn
+                    strategy = runtime.on_node(node) if node else "SPREAD"
+                    running[remote.options(scheduling_strategy=strategy).remote(shared, task, cores)] = number, turn
+                while running:
+                    finish_one()
+            finally:
+                for reference in running:
+                    ray.cancel(reference)
+        return [results[number] for number in range(len(tasks))]
 
 
 @contextmanager
-def cluster_map(least_tasks: float, networks: Settings | None = None) -> Iterator[MapFunction]:
+def cluster_map(least_tasks: float, networks: Settings | None = None, beside: bool = False) -> Iterator[ClusterMap]:
     """Use the cluster if there is one. A local Ray is started only for `least_tasks` tasks or more.
 
     Tasks on Ray see no GPU, unless they run `networks`. Those go to actors that reserve shares of the GPUs, if the
-    settings allow it and there are any.
+    settings allow it and there are any. Tasks `beside` an ingest reserve no cores, since its actors may hold them all.
     """
-    # Counted once, because Ray reports the cores of our own finished tasks as busy for a while longer.
-    free_cores = cache(runtime.free_cores)
     with ExitStack() as stack:
-        gpu_pool = cache(lambda: networks and stack.enter_context(_gpu_pool(networks)))
-
-        def run[Task, Result](function: Callable[[Task], Result], tasks: Sequence[Task], /) -> Iterable[Result]:
-            shared_out = len(tasks) >= (2 if ray.is_initialized() else least_tasks)
-            if not tasks or not (shared_out or cluster_address()):
-                return [function(task) for task in tasks]
-            stack.enter_context(runtime.connected())
-            if pool := gpu_pool():
-                threads = ThreadPoolExecutor(pool.size)
-                stack.callback(threads.shutdown, wait=False, cancel_futures=True)
-                return list(threads.map(partial(_on_actor, pool, function), tasks))
-            # Ray gives a task as many threads as it has cores. Asking for more than are free would wait out an ingest.
-            smallest = int(min((node["CPU"] for node in runtime.nodes().values()), default=1))
-            cores_per_task = max(1, min(smallest, free_cores() // len(tasks)))
-            remote: Any = ray.remote(num_cpus=cores_per_task, max_retries=runtime.TASK_RETRIES)(_call)
-            shared = ray.put(function)
-            references = [remote.remote(shared, task) for task in tasks]
-            return [runtime.result_of(reference) for reference in references]
-
-        yield run
+        yield ClusterMap(stack, least_tasks, networks, beside)
 
 
-def on_every_node(function: Callable[[], None]) -> None:
-    """Call the function in this process, and on each node of the cluster if there is one."""
-    function()
-    if cluster_address():
-        with runtime.connected():
-            runtime.on_nodes(function, runtime.nodes())
+def _slot_of(task: object) -> int | None:
+    return getattr(task[0] if type(task) is tuple and task else task, "slot", None)
 
 
-def _call[Task, Result](function: Callable[[Task], Result], task: Task) -> Result:
-    with gpus.withheld():
+def _call[Task, Result](function: Callable[[Task], Result], task: Task, cores: int) -> Result:
+    with gpus.withheld(), threadpool_limits(cores):
         return function(task)
 
 

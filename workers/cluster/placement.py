@@ -11,6 +11,7 @@ import psutil
 import ray
 
 from index import gpus
+from index.tables.keys import key_of
 from schemas.errors import ClusterError
 from schemas.options import Device
 from schemas.privacy import cluster_address
@@ -38,11 +39,10 @@ def places_for(settings: Settings, photos: float, model: str) -> list[Place]:
 
 
 def further_places(settings: Settings, photos: int, taken: Sequence[Place]) -> list[Place]:
-    """More GPU actors for a long ingest, up to FACEDEX_ACTORS. An autoscaler adds nodes for those that find no room."""
-    if not (settings.actors and cluster_address() and "num_gpus" in taken[0]):
+    """More actors for a long ingest, up to FACEDEX_ACTORS. An autoscaler adds nodes for those that find no room."""
+    if settings.warm_actors or not (settings.actors and cluster_address()):
         return []
-    wanted = min(settings.actors, photos // _PHOTOS_WORTH_WAITING)
-    return [{"num_cpus": 1, "num_gpus": taken[0]["num_gpus"]}] * (wanted - len(taken))
+    return [taken[0]] * (min(settings.actors, photos // _PHOTOS_WORTH_WAITING) - len(taken))
 
 
 def _warm(by_node: dict[str, list[Place]], most: float, name: str) -> list[Place]:
@@ -80,6 +80,20 @@ def dealt(by_node: dict[str, list[Place]], most: float) -> list[Place]:
         each = _GPU_ACTOR_BYTES if "num_gpus" in places[0] else _ACTOR_BYTES
         most = min(most, psutil.virtual_memory().available // each)
     return places[: max(1, math.ceil(min(most, len(places))))]
+
+
+def homes(slots: int, nodes: Sequence[str]) -> list[str]:
+    """The node of each slot. Nodes get equal numbers of slots, and every process computes the same.
+
+    This is rendezvous hashing with a bound on the load.
+    """
+    chosen: list[str] = []
+    loads = dict.fromkeys(nodes, 0)
+    for slot in range(slots if nodes else 0):
+        least = min(loads.values())
+        chosen.append(max((key_of(f"{slot} {node}"), node) for node in nodes if loads[node] == least)[1])
+        loads[chosen[-1]] += 1
+    return chosen
 
 
 def own_device(asked: Device) -> Device:

@@ -4,12 +4,14 @@ import logging
 import os
 import secrets
 import signal
+import textwrap
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import ray
+from ray._private import worker as ray_worker
 from ray._private.node import Node
 from ray.exceptions import RayTaskError, WorkerCrashedError
 from ray.job_config import JobConfig
@@ -30,6 +32,8 @@ _TOKEN = secrets.token_hex(32)  # one for the life of the process, since Ray rem
 _connection = ExitStack()
 _lock = threading.Lock()
 _users = 0  # the number of open `connected()` blocks
+
+logger = logging.getLogger(__name__)
 
 
 class _InstalledCodeOnly(JobConfig):
@@ -70,6 +74,8 @@ def _started(port: int | None) -> Iterator[None]:
         "job_config": _InstalledCodeOnly(),
     }
     with ExitStack() as stack:
+        stack.callback(setattr, ray_worker, "print_to_stdstream", ray_worker.print_to_stdstream)
+        ray_worker.print_to_stdstream = _warn
         stack.callback(ray.shutdown)
         on_terminate = signal.getsignal(signal.SIGTERM)
         if joined := cluster_address():
@@ -103,6 +109,12 @@ def private_head() -> Iterator[None]:
     finally:
         for name, method in originals.items():
             setattr(Node, name, method)
+
+
+def _warn(data: dict[str, Any], ignore_prefix: bool) -> None:
+    """Ray would print its reports of lost nodes and workers, pages long, on standard output."""
+    for message in data["lines"]:
+        logger.warning("Ray: %s", textwrap.shorten(message, 200))
 
 
 def _start_nothing(*args: object, **kwargs: object) -> None:

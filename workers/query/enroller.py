@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 from index.gallery.uploads import Upload
-from index.tables.compaction import compact, is_crowded
+from index.tables.compaction import compact, crowded
 from index.tables.job import Job
 from schemas.errors import FacedexError, UnavailableError
 from schemas.results import Enrolment
@@ -85,6 +85,6 @@ class Enroller:
             if time.monotonic() > self._until:
                 self._end_job()
             with suppress(FacedexError):  # cleanup merges them too
-                if is_crowded(self._gallery.head):
+                if crowded(self._gallery.head):
                     with Job(self._gallery.objects) as job:
                         compact(job)

@@ -37,7 +37,7 @@ class Serving(NamedTuple):
 
 
 class LiveGallery:
-    """A context manager. Added and removed faces take effect at once; a release's new shards load beside the old."""
+    """A context manager. Added and removed faces take effect at once, and a new release once its files are verified."""
 
     def __init__(self, settings: Settings) -> None:
         self.objects = open_gallery(settings)
@@ -153,24 +153,35 @@ class LiveGallery:
             logger.error("%s", error)
 
     def _load(self) -> None:
-        snapshot = self._log.require()
-        earlier = self._serving.searcher if self._serving and not self._damage else None
+        opened = self._switch()
+        replaced, self._opened = self._opened, opened
+        closing = threading.Timer(_DRAIN_SECONDS if self.serving.searcher.on_actors else 0, replaced.close)
+        closing.daemon = True
+        closing.start()
+        # The earlier release is freed by now, so this loads any codes that did not fit beside it.
+        self.serving.searcher.search(
+            np.eye(1, self.serving.searcher.snapshot.recipe.dimension, dtype=np.float32), 1, self._settings.fpir
+        )
+
+    def _switch(self) -> ExitStack:
+        """Open the newest release and serve it. Returns what keeps it open."""
+        with self._turn:
+            is_sound = not self._damage and self.age <= self._settings.stale_after.total_seconds()
+            earlier, snapshot = self._serving.searcher if self._serving and is_sound else None, self.head
+        if not earlier:
+            snapshot = self._log.require()
         with ExitStack() as stack:
-            searcher = stack.enter_context(open_searcher(View(self.objects, snapshot), self._settings, True, earlier))
+            searcher = open_searcher(stack, View(self.objects, snapshot), self._settings, True, earlier)
             local = () if searcher.on_actors else searcher.release.blobs
             inodes = {blob.name: local_blob(self.objects, blob).stat().st_ino for blob in local}
             if earlier:  # a shared shard still maps the files that it was opened on
                 inodes = {name: self._inodes.get(name, inode) for name, inode in inodes.items()}
             searcher.directory.load()
-            searcher.search(np.eye(1, snapshot.recipe.dimension, dtype=np.float32), 1, self._settings.fpir)
             serving = Serving(searcher, self._reader_for(snapshot))
             with self._turn:
                 self._advance(serving, snapshot)
             self._damage, self._inodes = None, inodes
-            replaced, self._opened = self._opened, stack.pop_all()
-        closing = threading.Timer(_DRAIN_SECONDS if searcher.on_actors else 0, replaced.close)
-        closing.daemon = True
-        closing.start()
+            return stack.pop_all()
 
     def _reader_for(self, snapshot: Snapshot) -> ProbeReader | None:
         last = self._serving.reader if self._serving else None

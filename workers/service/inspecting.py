@@ -1,21 +1,25 @@
 """Looking at a whole gallery: its status, an export, and the check of its files."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import pyarrow as pa
 
-from index.gallery.exporting import export_table
+from index.gallery.exporting import export_file, export_folder, is_folder
 from index.gallery.status import gallery_status
-from index.objects.opening import open_gallery
+from index.log.commits import Log
+from index.objects.opening import open_gallery, open_objects
 from index.sources.labels import identity_name
 from index.sources.vanished import vanished_folders
 from index.tables.paging import Page
 from index.tables.view import View
 from schemas.api import Findings
+from schemas.errors import GalleryError
 from schemas.log import TableName
 from schemas.settings import Settings
 from schemas.summaries import CheckSummary, ExportSummary, LikelyMerge, Misfit, SamePerson, Status
+from workers.cluster.sharing import map_for
 
 
 def status(settings: Settings) -> Status:
@@ -23,16 +27,22 @@ def status(settings: Settings) -> Status:
     return gallery_status(view, settings.fpir).model_copy(update={"vanished_sources": vanished_folders(view)})
 
 
-def export(settings: Settings, table: TableName, file: Path, who: str | None) -> ExportSummary:
+def export(settings: Settings, table: TableName, target: str, who: str | None) -> ExportSummary:
     with View.held(open_gallery(settings)) as view:
-        return export_table(view, table, file, who and identity_name(who))
+        if not is_folder(target):
+            return export_file(view, table, Path(target), who and identity_name(who))
+        with map_for(0 if who else view.snapshot.faces) as run:
+            return export_folder(view, table, open_objects(target), who and identity_name(who), run)
 
 
 def check(settings: Settings) -> CheckSummary:
     from index.upkeep.checking import check_gallery  # loads FAISS, which the others here do not need
 
-    with ThreadPoolExecutor() as threads:
-        return check_gallery(open_gallery(settings), threads.map)
+    objects, faces = open_gallery(settings), 0
+    with suppress(GalleryError):  # the check itself reports that
+        faces = Log(objects).require().faces
+    with ThreadPoolExecutor() as threads, map_for(faces, threads.map) as run:
+        return check_gallery(objects, run)
 
 
 def findings_page(

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 import psutil
@@ -37,7 +37,8 @@ class Session:
             yield last
             return
         self._searcher = last = None  # frees its memory first
-        with open_searcher(view, settings) as searcher:
+        with ExitStack() as stack:
+            searcher = open_searcher(stack, view, settings)
             self._searcher = None if searcher.on_actors else searcher
             yield searcher
 
@@ -51,11 +52,10 @@ class Session:
             return self._reader[1]
 
 
-@contextmanager
 def open_searcher(
-    view: View, settings: Settings, lasting: bool = False, earlier: Searcher | None = None
-) -> Iterator[Searcher]:
-    """In this process while the shards fit, and otherwise on Ray actors.
+    stack: ExitStack, view: View, settings: Settings, lasting: bool = False, earlier: Searcher | None = None
+) -> Searcher:
+    """In this process while the shards fit, and otherwise on Ray actors, until `stack` closes or the searcher is freed.
 
     A `lasting` process reads every index file through first, which others cannot afford.
     """
@@ -66,9 +66,8 @@ def open_searcher(
     if fits(sum(shard.memory for shard in release.shards), memory):
         if lasting:
             verify(view.objects, release.blobs)
-        yield Searcher(view, matcher=matcher, device=device, earlier=earlier)
-        return
+        return Searcher(view, matcher=matcher, device=device, earlier=earlier)
     from workers.cluster.shard_actors import shard_actors
 
-    with shard_actors(view, settings.search_memory, lasting, device) as shards:
-        yield Searcher(view, shards, matcher)
+    shards = stack.enter_context(shard_actors(view, settings.search_memory, lasting, device))
+    return Searcher(view, shards, matcher, earlier=earlier)

@@ -13,7 +13,6 @@ from index.gallery.importing import import_rows
 from index.objects.opening import open_objects
 from index.people import grouping
 from index.people.grouping import Grouper
-from index.search import scatter
 from index.tables.directory import Directory
 from index.tables.job import Job
 from index.tables.parquet import serials_in
@@ -60,17 +59,15 @@ def test_faces_are_grouped_whatever_their_order_and_ids_stay(gallery, parts):
     assert result("check")["ok"]
 
 
-@pytest.mark.parametrize("shared_out", [False, True])
-def test_batches_over_an_index_of_several_shards_find_the_same_people(gallery, monkeypatch, shared_out):
+def test_batches_over_an_index_of_several_shards_find_the_same_people(gallery, monkeypatch):
     monkeypatch.setattr("index.search.sizing.EXACT_BELOW", 1000)
     monkeypatch.setattr(grouping, "_MOST_FACES_AT_ONCE", 300)
-    monkeypatch.setattr(scatter, "_QUERIES_A_TASK", 200)
     objects, order = create(gallery, 256), np.random.default_rng(0).permutation(len(VECTORS))
     add(objects, VECTORS[order])
     assert build(objects, shard_size=1000).index == "ivf-pq"
     batches = []
     with Job(objects) as job:
-        Grouper(job, map, shared_out, batches.append).group_new()
+        Grouper(job, map, batches.append).group_new()
     assert (sum(batches), max(batches) < 450) == (len(VECTORS), True)
     assert scores(PEOPLE[order], by_row(objects, len(VECTORS)))["pairwise F"] > 0.97
 

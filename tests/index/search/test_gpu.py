@@ -1,5 +1,6 @@
 """Loading an index on GPUs."""
 
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import faiss
@@ -47,8 +48,8 @@ def logical_gpus(monkeypatch):
 
 
 def nearest_on(objects, device, lasting=True):
-    with open_searcher(view_of(objects), Settings.load(device=device), lasting) as opened:
-        return opened.nearest(PROBES[:20], 1).ranking.scores
+    opened = open_searcher(ExitStack(), view_of(objects), Settings.load(device=device), lasting)
+    return opened.nearest(PROBES[:20], 1).ranking.scores
 
 
 @pytest.mark.parametrize(

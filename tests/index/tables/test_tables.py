@@ -9,9 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from index.gallery import importing, vector_file
+from index.gallery import importing
 from index.gallery.status import gallery_status
-from index.gallery.vectors import MAX_DIMENSION
 from index.objects.folder import Folder
 from index.objects.opening import open_gallery
 from index.tables import compaction
@@ -70,28 +69,6 @@ def test_a_face_is_found_in_a_few_files_however_many_there_are(gallery, monkeypa
     for faces, files in map(faces_and_files, ["/photos/2000.jpg", "/photos/5.jpg"]):
         assert (faces, files <= 3) == (1, True)
     assert faces_and_files("/photos/31.jpg")[0] == 3
-
-
-def test_a_long_import_reads_each_key_once_and_sees_what_other_jobs_do(gallery, monkeypatch):
-    objects, vectors, photo_keys, read = create(gallery), random_vectors(50), importing.PhotoKeys(), []
-    monkeypatch.setattr(importing, "_MANY_KEYS", 1)
-    monkeypatch.setattr(importing, "read_file", lambda *given: read.append(given[1]) or read_file(*given))
-    with Job(objects) as job:
-
-        def added(start, stop):
-            return importing.import_rows(job, rows_of(vectors[start:stop], start), photo_keys)["added"]
-
-        assert [added(0, 10), added(10, 20), added(5, 30)] == [10, 10, 10]
-        assert len(read) == len(set(read)) == 2
-        add(objects, vectors[30:40], first=30)
-        remove(objects, ["/photos/3.jpg"])
-        assert compaction.compact(job, fan_in=2)
-        assert added(0, 50) == 11
-    assert live(objects) == live(objects, "photos") == sorted(f"/photos/{row}.jpg" for row in range(50))
-
-
-def test_a_whole_part_of_the_longest_vectors_has_its_keys_held():
-    assert vector_file._VALUES_AT_ONCE // MAX_DIMENSION >= importing._MANY_KEYS
 
 
 def test_importing_again_changes_only_the_names_that_it_gives_anew(gallery):

@@ -61,9 +61,9 @@ def test_copies_take_one_place_and_another_takes_over_when_that_one_goes(photos)
     assert result("check")["ok"]
 
 
-@pytest.mark.parametrize("held_bytes", [1 << 30, 1], ids=["held", "scattered"])
+@pytest.mark.parametrize("ranges_a_round", [1024, 1])
 @pytest.mark.parametrize("grouping", ["on", "off"])
-def test_a_large_gallery_is_examined_through_its_index_in_bounded_parts(gallery, monkeypatch, held_bytes, grouping):
+def test_a_large_gallery_is_examined_through_its_index_in_bounded_parts(gallery, monkeypatch, ranges_a_round, grouping):
     monkeypatch.setenv("FACEDEX_GROUPING", grouping)
     objects, faces = create(gallery, 128), Faces(128)
     vectors = faces.block(0)[1]
@@ -76,7 +76,8 @@ def test_a_large_gallery_is_examined_through_its_index_in_bounded_parts(gallery,
     add(objects, unit(vectors[:20] + 0.1 * faces.strangers(20)), folder="/copies")
     typical = unit(vectors[400:440].reshape(10, 4, -1).sum(axis=1))
     add(objects, typical, identities=[f"{100 + person} again" for person in range(10)], folder="/again")
-    monkeypatch.setattr("index.search.scatter._HELD_BYTES", held_bytes)
+    monkeypatch.setattr("index.upkeep.examination._RANGES_A_ROUND", ranges_a_round)
+    monkeypatch.setattr("index.upkeep.examination._LEADS_AT_ONCE", 10 * ranges_a_round)
     monkeypatch.setattr("index.people.grouping._MOST_FACES_AT_ONCE", 8)
     summary = result("cleanup")
     assert (summary["faces_examined"], summary["duplicates_folded"]) == (30, 20)

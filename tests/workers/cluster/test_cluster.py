@@ -2,6 +2,7 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
@@ -15,7 +16,7 @@ from schemas.options import Device
 from schemas.settings import Settings
 from tests import servers
 from tests.command import refusal, result
-from tests.galleries import add, build, create, random_vectors, searcher, view_of
+from tests.galleries import add, build, create, random_vectors, view_of
 from tests.photos import folder_of_people
 from workers.cluster.mapping import cluster_map
 from workers.cluster.placement import gpu_shares, own_device, places_for
@@ -72,8 +73,7 @@ def test_a_task_that_always_kills_its_worker_is_a_clear_error(cluster):
 
 
 def test_grouping_searches_on_the_cluster(cluster, gallery, monkeypatch):
-    monkeypatch.setattr("flows.group._WORTH_A_CLUSTER", 1)
-    monkeypatch.setattr("index.search.scatter._QUERIES_A_TASK", 150)
+    monkeypatch.setattr("workers.cluster.mapping._WORTH_ACTORS", 1)
     monkeypatch.setattr("index.search.searcher.ShardSet", None)  # so that this process cannot search
     add(objects := create(gallery, 256), Faces(256).block(0, 400)[1])
     build(objects)
@@ -81,45 +81,12 @@ def test_grouping_searches_on_the_cluster(cluster, gallery, monkeypatch):
     assert (summary["faces_grouped"], summary["people"]) == (400, pytest.approx(100, abs=4))
 
 
-@pytest.mark.slow
-def test_shards_are_built_and_searched_across_nodes_even_as_one_is_killed(cluster, gallery):
-    faces = Faces(128)
-    objects = create(gallery, 128)
-    add(objects, faces.block(0)[1])
-    assert result("reindex", "--shard-size", 12_500)["shards"] == 4
-    view, probes = view_of(objects), faces.mated_probes(20)[1]
-    expected = searcher(objects).search(probes, 5, 0.01)
-
-    too_small_for_one = Settings.load(search_memory=sum(shard.memory for shard in view.snapshot.release.shards))
-    answers = []
-    with open_searcher(view, too_small_for_one) as remote, ThreadPoolExecutor(2) as threads:
-
-        def load(until):
-            while len(answers) < until:
-                answers.append(remote.search(probes, 5, 0.01))
-
-        running = [threads.submit(load, 200) for _ in range(2)]
-        servers.wait_until(lambda: answers or running[0].done())
-        job = ray.JobID.from_hex(ray.get_runtime_context().get_job_id())
-        busy = {actor["Address"]["NodeID"] for actor in ray._private.state.actors(job_id=job).values()}
-        cluster[0].remove_node(next(node for node in cluster[1] if node.node_id in busy))
-        for each in running:
-            each.result()
-        answers.append(remote.search(probes, 5, 0.01))
-        states = [actor["State"] for actor in ray._private.state.actors(job_id=job).values()]
-    assert all(answer == expected for answer in answers)
-    assert states.count("ALIVE") == 2 < len(states)
-
-
 def test_an_index_too_large_for_this_machine_is_refused_without_a_cluster(gallery):
     objects = create(gallery)
     add(objects, random_vectors(100))
     build(objects)
-    with (
-        pytest.raises(ClusterError, match="RAY_ADDRESS"),
-        open_searcher(view_of(objects), Settings.load(search_memory=100)),
-    ):
-        pass
+    with pytest.raises(ClusterError, match="RAY_ADDRESS"):
+        open_searcher(ExitStack(), view_of(objects), Settings.load(search_memory=100))
 
 
 def test_a_source_that_only_the_driver_can_see_is_a_clear_error(cluster, tmp_path, monkeypatch):

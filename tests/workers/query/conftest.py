@@ -1,18 +1,13 @@
-import os
 import shutil
 from contextlib import ExitStack, chdir
-from pathlib import Path
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 from PIL import ImageFilter
 
 from tests import servers
 from tests.command import in_this_process, result
 from tests.photos import astronaut, folder_of_people, portrait, save
-from workers.learning.joint_bayes import Head
-from workers.learning.pack_writing import EMBEDDER, add_head, describe
 
 HOSTILE = "<img src=x onerror=alert(1)>"
 
@@ -40,14 +35,3 @@ def editable(served, gallery):
     shutil.copytree(served.gallery, gallery, ignore=shutil.ignore_patterns("leases", "audit"))
     with servers.query_worker(FACEDEX_SOURCE=str(served.photos)) as (client, _):
         yield client
-
-
-@pytest.fixture
-def other_pack(tmp_path, dlib):
-    """MobileFaceNet where it is at hand, and otherwise dlib's network with a head."""
-    if data := os.environ.get("FACEDEX_TEST_DATA"):
-        return Path(data, "models/mobilefacenet")
-    (folder := tmp_path / "pack").mkdir()
-    add_head(dlib.embedder.onnx, Head(np.zeros(128), np.eye(128)[:, ::-2]), folder / EMBEDDER)
-    describe(folder, "halved", "dlib", None)
-    return folder

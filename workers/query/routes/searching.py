@@ -150,7 +150,7 @@ async def _searched(
         async for found in parts:
             if asked.only.narrows and not first:
                 await run_in_threadpool(require_known, view_of(request), asked.only, found)
-            if asked.per_identity and (view := view_of(request)).snapshot.table("metadata"):
+            if asked.per_identity and (view := view_of(request)).snapshot.rows("metadata"):
                 await run_in_threadpool(add_metadata, view, found)
             yield first, found
             first += len(found)
