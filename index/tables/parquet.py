@@ -76,9 +76,11 @@ def read_file(
     - `stretch`: the positions of the rows to read.
     - `keys`: the sorted keys of the rows to read.
     """
+    lowest, highest = file.buckets[0] << BUCKET_SHIFT, _last_key(file.buckets[1])
     if keys is not None:
+        keys = keys[np.searchsorted(keys, lowest) : np.searchsorted(keys, highest, "right")]
         spans = (keys, keys)
-    if spans and not _overlaps(spans, file.buckets[0] << BUCKET_SHIFT, _last_key(file.buckets[1])):
+    if spans and not _overlaps(spans, lowest, highest):
         return
     names = list(dict.fromkeys(["key", "serial", *columns]))
     try:
