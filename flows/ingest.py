@@ -124,7 +124,8 @@ def _work_through(pending: Pending, assignment: Assignment, ledger: Ledger, upke
         return
     from workers.ingest.actors import photo_actors
 
-    with photo_actors(snapshot.recipe, settings, expected_photos) as actors, ledger:
+    with photo_actors(snapshot.recipe, settings, expected_photos, not start_at_once) as actors, ledger:
+        upkeep.prepare()
         for photos, count, _ in itertools.chain(filter(None, [first_round()]), rounds):
             working = actors.count_for(count)
             backlog = Backlog(photos, count, working)

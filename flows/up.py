@@ -34,20 +34,22 @@ logger = logging.getLogger(__name__)
 class _Child:
     """In a session of its own, so that Ctrl-C reaches only this process, which stops the children in order."""
 
-    def __init__(self, name: str, arguments: list[str], environment: dict[str, str], janitor: Janitor) -> None:
+    def __init__(
+        self, name: str, arguments: list[str], environment: dict[str, str], janitor: Janitor, announces: bool = False
+    ) -> None:
         self.name, self._command, self._environment = name, [sys.executable, "-P", "-m", *arguments], environment
-        self._janitor = janitor
+        self._janitor, self._output = janitor, subprocess.PIPE if announces else subprocess.DEVNULL
         self.start()
 
     def start(self) -> None:
         self.process = subprocess.Popen(
-            self._command,
-            env=self._environment,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            start_new_session=True,
+            self._command, env=self._environment, stdin=subprocess.DEVNULL, stdout=self._output, start_new_session=True
         )
         self._janitor.note_descendants()
+
+    def await_announcement(self) -> None:
+        if not (self.process.stdout and self.process.stdout.readline()):
+            raise FacedexError(f"The {self.name} did not start. Its message is above.")
 
     def await_answer(self, url: str) -> None:
         deadline = time.monotonic() + _START_SECONDS
@@ -98,12 +100,11 @@ def run_all(
         children.append(worker := _Child("query worker", ["flows.cli", "serve"], environment, janitor))
         if server:
             server.await_answer(f"{api}/health")
-        children += (
-            _Child(command, ["flows.cli", command, source], environment, janitor)
-            for command in ("intake", "deployments")
-        )
+        children.append(intake := _Child("intake", ["flows.cli", "intake", source], environment, janitor, True))
+        children.append(_Child("deployments", ["flows.cli", "deployments", source], environment, janitor))
         reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
         worker.await_answer(f"{url_of(reachable, settings.port)}/readyz")
+        intake.await_announcement()  # its actors are warm
         console = url_of(settings.host, settings.port)
         announce(
             Addresses(

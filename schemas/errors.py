@@ -108,3 +108,7 @@ class PhotoError(FacedexError):
 
     def __str__(self) -> str:
         return f"{self.failure}: {self.detail}"
+
+
+class ActorLostError(ClusterError):
+    """The actor died or hung during a call, and has been replaced. The call may have finished first."""

@@ -7,9 +7,7 @@ import subprocess
 import sys
 import threading
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from copy import copy
 from pathlib import Path
-from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
@@ -93,15 +91,14 @@ def in_this_process():
     turn = threading.Lock()
 
     @contextmanager
-    def here(recipe, settings, photos):
+    def here(recipe, settings, *_):
         def call(method, *arguments, timeout):
             with turn:
                 return getattr(_workers[recipe.model], method)(*arguments)
 
         if recipe.model not in _workers:
             _workers[recipe.model] = PhotoWorker(recipe, settings.model, Device.CPU, Settings.load().cache)
-        pool = SimpleNamespace(size=1, places=[{}], add=list, share=copy, call=call, wait_until_started=None)
-        yield photo_actors.PhotoActors(pool, settings)
+        yield photo_actors.PhotoActors(call, settings)
 
     with mock.patch.object(photo_actors, "photo_actors", here):
         yield

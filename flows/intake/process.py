@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from flows.events import ingest_events
 from flows.ingest import ingest
@@ -44,6 +44,9 @@ class Intake:
             self._relist.set()
         with runtime.connected():
             self._warm_up()
+            if inbox.is_empty(self._objects):  # a first flow run loads much that later ones need
+                with suppress(FacedexError):
+                    start(ingest_events, self._source.objects.uri, self._settings, index=False)
             for job in jobs:
                 threading.Thread(target=self._repeat, args=(job,), daemon=True).start()
             announce()

@@ -1,5 +1,6 @@
 """What every writer does for the gallery as it goes, so that nobody has to know about it."""
 
+import importlib
 import logging
 import math
 import threading
@@ -59,6 +60,12 @@ class Upkeep:
         self._job, self._settings, self._indexes = job, settings, index
         self._max_tail = settings.max_tail if index else math.inf
         self._indexing, self._merging = _Beside(), _Beside()
+
+    def prepare(self) -> None:
+        """Load what the end of the run will need, while the actors start."""
+        if self._indexes and self._settings.grouping:
+            for module in ("index.people.grouping", "scipy.sparse"):
+                importlib.import_module(module)
 
     def in_mid_run(self) -> None:
         """Merging and indexing run beside the writer, which waits only if the tail outgrows its bound."""

@@ -32,7 +32,7 @@ def test_a_default_run_listens_on_and_connects_to_loopback_only(tmp_path, monkey
         ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect,bind", "-o", trace] if shutil.which("strace") else []
     )
     listening, peers = set(), set()
-    with start(*tracer, FACEDEX, "ingest", folder_of_people(tmp_path / "photos"), "--model", "dlib") as process:
+    with start(*tracer, FACEDEX, "ingest", folder_of_people(tmp_path / "photos", 10, 5), "--model", "dlib") as process:
         while process.poll() is None:
             with suppress(psutil.Error):
                 for member in (parent := psutil.Process(process.pid), *parent.children(recursive=True)):
@@ -49,11 +49,22 @@ def test_a_default_run_listens_on_and_connects_to_loopback_only(tmp_path, monkey
     assert [address for address in listening | peers if not is_loopback(address)] == []
 
 
-def test_actors_import_nothing_from_the_working_folder(tmp_path):
+@pytest.mark.parametrize("people", [1, 10], ids=["child", "ray"])
+def test_actors_import_nothing_from_the_working_folder(tmp_path, people):
     for name in ("schemas", "index", "workers", "numpy"):
         (tmp_path / f"{name}.py").write_text("raise SystemExit('not ours')")
-    photos = folder_of_people(tmp_path / "photos", 1, 1)
-    assert result_of_process(FACEDEX, "ingest", photos, "--model", "dlib")["faces_accepted"] == 1
+    photos = folder_of_people(tmp_path / "photos", people, 5)
+    assert result_of_process(FACEDEX, "ingest", photos, "--model", "dlib")["photos_processed"] == 5 * people
+
+
+def test_a_few_photos_are_ingested_without_ray_and_without_running_the_callers_script_again(tmp_path):
+    folder_of_people(tmp_path / "photos", 2, 1)
+    (tmp_path / "script.py").write_text(
+        "import sys, facedex\n"
+        "print(facedex.Gallery().ingest('photos', model='dlib').faces_accepted, 'ray' in sys.modules)"
+    )
+    with start(sys.executable, "script.py") as process:
+        assert process.communicate(timeout=120)[0] == "2 False\n"
 
 
 def test_a_killed_ingest_resumes_to_the_faces_of_a_clean_run(tmp_path, gallery):

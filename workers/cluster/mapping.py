@@ -14,13 +14,13 @@ from threadpoolctl import threadpool_limits
 
 from index import gpus
 from index.parallel import name_of
-from schemas.errors import ClusterError
+from schemas.errors import ActorLostError, ClusterError
 from schemas.options import Device
 from schemas.privacy import cluster_address
 from schemas.settings import Settings
 from workers.cluster import runtime
 from workers.cluster.placement import dealt, gpu_shares, homes
-from workers.cluster.pool import ActorLostError, ActorPool
+from workers.cluster.pool import ActorPool
 from workers.progress import progress
 
 if TYPE_CHECKING:

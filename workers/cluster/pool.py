@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 import ray
 from ray.exceptions import GetTimeoutError, OutOfMemoryError, RayActorError
 
-from schemas.errors import ClusterError, GpuError
+from schemas.errors import ActorLostError, ClusterError, GpuError
 from workers.cluster.runtime import result_of
 
 _START_SECONDS = 900  # to be placed on a node, download a pack and load it
@@ -22,10 +22,6 @@ IDLE_SECONDS = 3600  # after which a shared actor ends itself
 Place = dict[str, Any]  # Ray's options for one actor
 
 logger = logging.getLogger(__name__)
-
-
-class ActorLostError(ClusterError):
-    """The actor died or hung during a call, and has been replaced. The call may have finished first."""
 
 
 class NoRoomError(ClusterError):

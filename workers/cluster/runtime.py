@@ -19,11 +19,10 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from schemas.errors import ClusterError, FacedexError
 from schemas.privacy import cluster_address
+from workers.cluster.child import KEEP_MEMORY
 
 TASK_RETRIES = 6  # of a task whose worker dies
 _LEFT_OUT = ("start_api_server", "start_monitor", "start_log_monitor")
-# Without these, glibc returns each photo's buffers to the system, and workers page-fault them in for the next photo.
-_KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
 # At Ray's default niceness of 15, a busy query worker on the same machine leaves the actors almost no time.
 _NICENESS = {"RAY_worker_niceness": "3"}
 _OBJECT_STORE_BYTES = 256 << 20  # only file names and small arrays pass through it
@@ -85,7 +84,7 @@ def _started(port: int | None) -> Iterator[None]:
                 cause = str(error).strip().splitlines()[0]
                 raise ClusterError(f"Cannot join Ray at {joined}: {cause}\nUnset RAY_ADDRESS to run locally.") from None
         else:
-            variables = {**_KEEP_MEMORY, **_NICENESS, "PYTHONSAFEPATH": "1", "RAY_GCS_SERVER_PORT": str(port or 0)}
+            variables = {**KEEP_MEMORY, **_NICENESS, "PYTHONSAFEPATH": "1", "RAY_GCS_SERVER_PORT": str(port or 0)}
             with private_head(), _for_children(variables):
                 ray.init("local", include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES, **options)
         if callable(on_terminate) and threading.current_thread() is threading.main_thread():

@@ -22,7 +22,7 @@ from workers.cluster.mapping import cluster_map
 from workers.cluster.placement import gpu_shares, own_device, places_for
 from workers.cluster.pool import ActorPool
 from workers.cluster.runtime import connected, private_head
-from workers.ingest.actors import PhotoActors
+from workers.ingest.actors import RayActors
 from workers.ingest.batches import Backlog
 from workers.service.session import open_searcher
 
@@ -176,7 +176,7 @@ class TestWithALogicalGpu:
         add_gpu_node()
         settings = Settings.load(actors=4)
         with connected(), ActorPool(lambda: SimpleNamespace(pid=os.getpid), places_for(settings, 1e9, "model")) as pool:
-            actors = PhotoActors(pool, settings)
+            actors = RayActors(pool, settings)
             assert [actors.count_for(photos) for photos in (1000, 60_000, 10**7)] == [2, 3, 4]
             add_gpu_node()
             seen = set()

@@ -118,7 +118,9 @@ def test_a_slow_batch_hands_back_what_it_has_not_started(one_pass, gallery, monk
 
 
 @pytest.mark.parametrize("fault", ["crash", pytest.param("hang", marks=pytest.mark.slow)])
-def test_a_photo_that_takes_its_actor_down_fails_alone(local_ray, photos, gallery, monkeypatch, fault):
+@pytest.mark.parametrize("on_ray", [False, True])
+def test_a_photo_that_takes_its_actor_down_fails_alone(local_ray, photos, gallery, monkeypatch, fault, on_ray):
+    monkeypatch.setattr("workers.ingest.actors._needs_ray", lambda _: on_ray)
     monkeypatch.setattr(ingest_module, "Source", faulty(fault))
     monkeypatch.setattr("workers.ingest.actors.BATCH_SECONDS", 0)
     monkeypatch.setenv("FACEDEX_PHOTO_TIMEOUT", "3" if fault == "hang" else "60")
