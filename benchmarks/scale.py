@@ -16,7 +16,7 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.commands import FACEDEX, measured, own_memory
+from benchmarks.commands import FACEDEX, own_memory, watched
 from benchmarks.synthetic import BLOCK, Faces
 from index.tables.parquet import list_column
 from tests import servers
@@ -82,13 +82,11 @@ def main():
         ]
         for job in jobs:
             grouping = "off" if job[0] == "import" else "on"
-            summary, seconds, peak = measured(
-                *job, "--gallery", folder / "gallery", driver_only=True, FACEDEX_GROUPING=grouping
-            )
-            counts = {name: value for name, value in summary.items() if type(value) is int and value}
+            run = watched(*job, "--gallery", folder / "gallery", FACEDEX_GROUPING=grouping)
+            counts = {name: value for name, value in run.result.items() if type(value) is int and value}
             print(
-                f"  {job[0]}: {seconds:,.0f} s, {1e6 * seconds / faces:.1f} µs a face, "
-                f"driver {peak / 1e6:,.0f} MB; {counts}",
+                f"  {job[0]}: {run.seconds:,.0f} s, {1e6 * run.processor_seconds / faces:.1f} µs of a core a face, "
+                f"driver {run.driver_peak / 1e6:,.0f} MB, largest process {run.peak / 1e6:,.0f} MB; {counts}",
                 flush=True,
             )
             for copy in ("in", "out"):

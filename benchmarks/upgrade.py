@@ -2,9 +2,9 @@
 
     python -m benchmarks.upgrade CHECKOUT LFW PACK FOLDER
 
-CHECKOUT is a copy of the earlier release. It makes a gallery in a folder with an IVF-PQ index, and one on SeaweedFS with
-an exact index and a pack that it trained. Both have labels, a rename, a deleted photo and an erasure. This code must then
-show the same faces and hits, and run the commands and routes of that release's docs.
+CHECKOUT is a copy of the earlier release. It makes a gallery in a folder with an IVF-PQ index, and one on SeaweedFS
+with an exact index and a pack that it trained. Both have labels, a rename, a deleted photo and an erasure. This code
+must then show the same faces and hits, and run the commands and routes of that release's docs.
 """
 
 import argparse

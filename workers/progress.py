@@ -36,7 +36,7 @@ def progress(unit: str, total: int) -> Iterator[Callable[[int], None]]:
     def advance(count: int) -> None:
         nonlocal last_line
         bar.advance(task, count)
-        if bar.disable and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+        if bar.disable and not bar.finished and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
             last_line = time.monotonic()
             done, seconds = bar.tasks[0].completed, bar.tasks[0].time_remaining
             left = f", about {timedelta(seconds=seconds)} left" if seconds else ""

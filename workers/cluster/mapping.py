@@ -81,7 +81,7 @@ class ClusterMap:
             turns.extend(filter(None, [turn]))
             advance(1)
 
-        with progress(f"tasks of {name_of(function)}", len(tasks)) as advance:
+        with progress(f"tasks ({name_of(function)})", len(tasks)) as advance:
             try:
                 for number, (task, slot) in enumerate(zip(tasks, slots, strict=True)):
                     while len(running) >= _MOST_QUEUED or not (reserves or turns):
