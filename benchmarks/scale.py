@@ -3,20 +3,20 @@
     python -m benchmarks.scale FOLDER --faces 3000000 30000000 [--dimension 128]
 
 The faces are synthetic and unlabelled, four of each person. FOLDER needs about 2.5 kB a face at 128 dimensions, and is
-emptied after each size. Last comes a query worker's memory while it changes to a release that was built afresh.
+emptied after each size. A query worker serves during the reindex, and its memory is watched as it changes over.
 """
 
 import argparse
 import shutil
-import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.commands import FACEDEX, own_memory, watched
+from benchmarks.commands import own_memory, watched
 from benchmarks.synthetic import BLOCK, Faces
 from index.tables.parquet import list_column
 from tests import servers
@@ -30,7 +30,17 @@ def write_vectors(folder, faces, generator):
         pq.write_table(rows, folder / f"{number:06d}.parquet", compression="none", use_dictionary=False)
 
 
-def release_change(gallery, probes):
+def report(faces, gallery, *job):
+    run = watched(*job, "--gallery", gallery, FACEDEX_GROUPING="off" if job[0] == "import" else "on")
+    counts = {name: value for name, value in run.result.items() if type(value) is int and value}
+    print(
+        f"  {job[0]}: {run.seconds:,.0f} s, {1e6 * run.processor_seconds / faces:.1f} µs of a core a face, "
+        f"driver {run.driver_peak / 1e6:,.0f} MB, largest process {run.peak / 1e6:,.0f} MB; {counts}",
+        flush=True,
+    )
+
+
+def release_change(faces, gallery, probes):
     """The worker is searched all the while, and so must answer throughout."""
 
     def search():
@@ -43,15 +53,16 @@ def release_change(gallery, probes):
         for _ in range(20):
             search()
         before = peak = own_memory(worker)
-        command = [*FACEDEX, "reindex", "--full", "--gallery", str(gallery)]
         slowest, until = 0, None
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as build:
+        with ThreadPoolExecutor(1) as thread:
+            build = thread.submit(report, faces, gallery, "reindex", "--full")
             while until is None or time.monotonic() < until:
-                until = until or (None if build.poll() is None else time.monotonic() + 15)
+                until = until or (time.monotonic() + 20 if build.done() else None)
                 slowest = max(slowest, search())
                 for _ in range(25):
                     peak = max(peak, own_memory(worker))
                     time.sleep(0.02)
+        build.result()
         after = own_memory(worker)
     print(
         f"  release change: {before / 1e6:,.0f} MB before, {peak / 1e6:,.0f} at the peak ({peak / before:.2f}x), "
@@ -78,20 +89,12 @@ def main():
             ("cleanup", "--grace", "0s"),
             ("check",),
             ("export", folder / "out"),
-            ("reindex", "--full"),
         ]
         for job in jobs:
-            grouping = "off" if job[0] == "import" else "on"
-            run = watched(*job, "--gallery", folder / "gallery", FACEDEX_GROUPING=grouping)
-            counts = {name: value for name, value in run.result.items() if type(value) is int and value}
-            print(
-                f"  {job[0]}: {run.seconds:,.0f} s, {1e6 * run.processor_seconds / faces:.1f} µs of a core a face, "
-                f"driver {run.driver_peak / 1e6:,.0f} MB, largest process {run.peak / 1e6:,.0f} MB; {counts}",
-                flush=True,
-            )
+            report(faces, folder / "gallery", *job)
             for copy in ("in", "out"):
                 shutil.rmtree(folder / copy, ignore_errors=True)
-        release_change(folder / "gallery", generator.strangers(1))
+        release_change(faces, folder / "gallery", generator.strangers(1))
         if not given.keep:
             shutil.rmtree(folder)
 

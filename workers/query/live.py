@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from index import memory
 from index.log.commits import Log
 from index.log.leases import HeldLease
 from index.objects.blobs import local_blob, verified_blob
@@ -162,6 +163,7 @@ class LiveGallery:
         self.serving.searcher.search(
             np.eye(1, self.serving.searcher.snapshot.recipe.dimension, dtype=np.float32), 1, self._settings.fpir
         )
+        memory.give_back()
 
     def _switch(self) -> ExitStack:
         """Open the newest release and serve it. Returns what keeps it open."""

@@ -1,6 +1,5 @@
 """The query worker: its application, and running it."""
 
-import ctypes
 import gc
 import logging
 import sys
@@ -22,6 +21,7 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from index import memory
 from index.objects.opening import open_gallery
 from schemas.api import ErrorBody, Health
 from schemas.errors import FacedexError
@@ -78,10 +78,9 @@ def serve(settings: Settings, announce: Callable[[str], None]) -> None:
 
 def _keep_trimming() -> None:
     """glibc keeps what large requests have freed, in an arena for each thread, until it is asked to give that back."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        while True:
-            time.sleep(_TRIM_SECONDS)
-            trim(0)
+    while True:
+        time.sleep(_TRIM_SECONDS)
+        memory.give_back()
 
 
 def application(worker: Worker) -> FastAPI:
