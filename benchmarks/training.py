@@ -1,6 +1,6 @@
-"""Each loss on a shifted domain, scored on people that training never sees.
+"""Training on a shifted domain, scored on people that training never sees.
 
-    python -m benchmarks.training LFW PACK FOLDER [--case occlusion|size] [--losses ...] [--tune all]
+    python -m benchmarks.training LFW PACK FOLDER [--case occlusion|size] [--losses ...] [--tune head] [--seeds 0 1]
 
 FOLDER keeps the spoiled photos and their crops between runs. In `occlusion` a cloth covers every face from the chin to
 the nose; in `size` every face is shrunk to about 18 px and enlarged again. The split and the scores are `train`'s own.
@@ -8,6 +8,7 @@ the nose; in `size` every face is shrunk to about 18 px and enlarged again. The 
 
 import argparse
 import io
+import itertools
 import os
 import tempfile
 import time
@@ -23,7 +24,7 @@ from schemas.settings import Settings
 from workers.cluster.mapping import cluster_map
 from workers.learning.dataset import Dataset, split
 from workers.learning.embedding import MainFaces, Shot
-from workers.learning.fine_tuning import Tuner, embedded
+from workers.learning.fine_tuning import Tuner, embedded, ways_to_try
 from workers.learning.hard_cases import spoiled
 from workers.learning.pack_writing import describe
 from workers.learning.protocols import by_person
@@ -58,9 +59,9 @@ def main():
     parser.add_argument("pack")
     parser.add_argument("folder", type=Path)
     parser.add_argument("--case", choices=["occlusion", "size"], default="occlusion")
-    parser.add_argument("--losses", nargs="*", default=list(Loss))
-    parser.add_argument("--tune", default="head")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--losses", nargs="*", default=[None], choices=list(Loss))
+    parser.add_argument("--tune", default="top")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     given = parser.parse_args()
 
     folder, cache, pack = given.folder / given.case, Settings.load().cache, find_pack(given.pack)
@@ -70,21 +71,25 @@ def main():
             list(paths), pack.location, Device.AUTO, pack.layout, Quality.OFF, folder, run, Settings.load().node_cache
         )
     wrong = data.misfits(people)
-    taught, unseen = split(people, data.usable & ~wrong, TrainOptions().validation, given.seed)
-    labels = np.unique(people[taught], return_inverse=True)[1]
     print(f"{(~data.usable).sum()} without a face, {wrong.sum()} labels dropped")
-    print(f"{len(taught)} faces of {labels.max() + 1} people; {len(unseen)} of {len(set(people[unseen]))} held out")
-    print(f"untrained: {scores_of(data.vectors[unseen], people[unseen])}", flush=True)
     engine = open_engine(Device.CPU, os.cpu_count())
     base = Embedder(pack, engine, cache)
-    for loss in given.losses:
+    for seed, loss in itertools.product(given.seeds, given.losses):
+        taught, unseen = split(people, data.usable & ~wrong, TrainOptions().validation, seed)
+        labels = np.unique(people[taught], return_inverse=True)[1]
+        (options,) = ways_to_try(TrainOptions(loss=loss, tune=given.tune, seed=seed), base, len(taught))
         with tempfile.TemporaryDirectory() as out:
-            started, options = time.monotonic(), TrainOptions(loss=loss, tune=given.tune, seed=given.seed)
+            started = time.monotonic()
             Tuner(options, base, data, taught, labels, Path(out, "state.pt"), torch.device("cpu")).write(Path(out))
             seconds = time.monotonic() - started
             describe(Path(out), "trained", pack.layout, None)
             vectors = embedded(Embedder(find_pack(out), engine, cache), data.crops, unseen)
-        print(f"{loss}: {scores_of(vectors, people[unseen])}, {seconds:.0f} s", flush=True)
+        before, after = scores_of(data.vectors[unseen], people[unseen]), scores_of(vectors, people[unseen])
+        print(
+            f"seed {seed}, {options.loss}, {len(taught)} faces of {labels.max() + 1} people, {seconds:.0f} s: "
+            f"from {before} to {after}; rank-1 error cut by {(after.rank1 - before.rank1) / (1 - before.rank1):.1%}",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from schemas.options import Device, Loss, Tune
 from schemas.settings import Settings
 from workers.cluster.mapping import cluster_map
 from workers.learning.dataset import Dataset, split
-from workers.learning.fine_tuning import Tuner, embedded
+from workers.learning.fine_tuning import Tuner, embedded, ways_to_try
 from workers.learning.metrics import stranger_scores
 from workers.learning.pack_writing import describe, describe_strangers
 from workers.learning.protocols import by_person
@@ -33,11 +33,11 @@ def train(photos: Path, out: Path, options: TrainOptions, settings: Settings, fo
     out = out.expanduser().resolve()
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise InputError(f"{out} is not empty, and a gallery may depend on what is in it. Give --out a new folder.")
-    if options.loss is Loss.JOINT_BAYES and (options.arch or options.tune is Tune.ALL):
+    if options.loss is Loss.JOINT_BAYES and (options.arch or options.tune in (Tune.TOP, Tune.ALL)):
         raise UsageError("--loss joint-bayes fits a head. Train the network first, and then give its pack as --model.")
     pack = gallery_pack(snapshot_or_blank(settings).recipe, settings.model)
-    if options.tune is Tune.ALL and not options.arch and pack.layout != "arcface":
-        raise UsageError(f"--tune all needs a pack of the ArcFace layout, and {pack.name} has another.")
+    if options.tune in (Tune.TOP, Tune.ALL) and not options.arch and pack.layout != "arcface":
+        raise UsageError(f"--tune {options.tune} needs a pack of the ArcFace layout, and {pack.name} has another.")
     layout = "arcface" if options.arch else pack.layout
     paths, people = by_person(photos.expanduser().absolute())
     engine = open_engine(settings.device, os.cpu_count() or 1)
@@ -47,10 +47,9 @@ def train(photos: Path, out: Path, options: TrainOptions, settings: Settings, fo
     work = out.with_name(f".{out.name}.training")
     files = [(path, path.stat().st_mtime_ns) for path in paths]
     run_folder = work / content_hash(f"{files} {pack.fingerprint()} {layout} {options.quality}".encode())
-    draft = run_folder / "pack"
     try:
         work.mkdir(mode=0o700, parents=True, exist_ok=True)
-        draft.mkdir(parents=True, exist_ok=True)
+        run_folder.mkdir(exist_ok=True)
     except OSError as error:
         raise InputError(f"Cannot write beside {out}: {error.strerror}.") from None
     try:
@@ -72,23 +71,26 @@ def train(photos: Path, out: Path, options: TrainOptions, settings: Settings, fo
         raise
 
     labels = np.unique(people[taught], return_inverse=True)[1]
-    checkpoint = run_folder / f"{content_hash(options.model_dump_json().encode())}.pt"
     device = torch.device("cuda" if chosen_device(settings.device) is Device.CUDA else "cpu")
-    for stale in draft.iterdir():
-        stale.unlink()
-    losses = Tuner(options, base, data, taught, labels, checkpoint, device).write(draft)
-    describe(draft, out.name, layout, pack.yunet.fetch(settings.cache) if pack.yunet else None)
-
-    # Scored as it will be used: loaded from its folder.
-    vectors = embedded(Embedder(find_pack(str(draft)), engine, settings.cache), data.crops, unseen)
-    before, after = scores_of(data.vectors[unseen], people[unseen]), scores_of(vectors, people[unseen])
-    describe_strangers(draft, stranger_scores(vectors, people[unseen]))
+    before, outcomes = scores_of(data.vectors[unseen], people[unseen]), []
+    for way in ways_to_try(options, base, len(taught)):
+        draft = run_folder / content_hash(way.model_dump_json().encode())
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir()
+        losses = Tuner(way, base, data, taught, labels, draft.with_suffix(".pt"), device).write(draft)
+        describe(draft, out.name, layout, pack.yunet.fetch(settings.cache) if pack.yunet else None)
+        # Scored as it will be used: loaded from its folder.
+        vectors = embedded(Embedder(find_pack(str(draft)), engine, settings.cache), data.crops, unseen)
+        describe_strangers(draft, stranger_scores(vectors, people[unseen]))
+        outcomes.append((scores_of(vectors, people[unseen]), way, draft, losses))
+    after, way, draft, losses = max(outcomes, key=lambda outcome: outcome[0].rank1 + outcome[0].tar)
     better = after.rank1 >= before.rank1 and after.rank1 + after.tar > before.rank1 + before.tar
     if better or force:
         draft.replace(out)
     shutil.rmtree(work)
     return TrainSummary(
         better=better,
+        tuned=None if way.arch else way.tune,
         pack=str(out) if better or force else None,
         before=before,
         after=after,

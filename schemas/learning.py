@@ -8,10 +8,10 @@ from schemas.options import Architecture, Loss, Quality, Tune
 class TrainOptions(BaseModel, frozen=True):
     """What is None depends on the way of training, or on the loss."""
 
-    tune: Tune = Tune.HEAD
+    tune: Tune | None = None
     arch: Architecture | None = None
-    loss: Loss = Loss.ARCFACE
-    scale: float = Field(64, gt=0)
+    loss: Loss | None = None
+    scale: float | None = Field(None, gt=0)
     margin: float | None = Field(None, ge=0)
     epochs: int | None = Field(None, ge=1)
     hard_epochs: int = Field(0, ge=0)
@@ -30,6 +30,7 @@ class Scores(BaseModel):
 
 class TrainSummary(BaseModel):
     better: bool
+    tuned: Tune | None = None  # None for a new network
     pack: str | None
     before: Scores
     after: Scores

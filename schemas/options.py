@@ -66,6 +66,7 @@ class Refusal(StrEnum):
 
 class Tune(StrEnum):
     HEAD = "head"
+    TOP = "top"
     ALL = "all"
 
 

@@ -17,13 +17,16 @@ def train(
     out: Annotated[Path, Option(metavar="DIR", help="A new folder for the pack.")],
     model: Model = None,
     tune: Annotated[
-        Tune | None, Option(help="Learn a mapping after the network (the default), or tune all of it.")
+        Tune | None,
+        Option(
+            help="A mapping after the network, its last stage too, or all of it. Default: the better of the first two."
+        ),
     ] = None,
     arch: Annotated[Architecture | None, Option(help="Train this network from nothing instead.")] = None,
-    loss: Annotated[Loss | None, Option(help="Default: arcface.")] = None,
+    loss: Annotated[Loss | None, Option(help="Default: sphereface, or arcface for a whole network.")] = None,
     scale: Annotated[float | None, Option(help="Of arcface and cosface. Default: 64.")] = None,
     margin: Annotated[float | None, Option(help="Default: the loss's paper's; 0.5 for arcface.")] = None,
-    epochs: Annotated[int | None, Option(help="Default: 20 for a head, 4 for --tune all, 30 for --arch.")] = None,
+    epochs: Annotated[int | None, Option(help="Default: 20 for a head, 6 for top, 4 for all, 30 for --arch.")] = None,
     hard_epochs: Annotated[int | None, Option(help="Extra epochs on the hardest faces.")] = None,
     batch: Annotated[int | None, Option(help="Default: 256 for a head, and otherwise 64.")] = None,
     rate: Annotated[float | None, Option(help="AdamW's peak learning rate.")] = None,

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -28,6 +29,7 @@ class Schedule:
     batch: int
     rate: float
     seed: int
+    relative: bool = False  # the rate is a share of each tensor's own size, which differs widely between networks
 
 
 def fit(
@@ -41,7 +43,11 @@ def fit(
 ) -> list[float]:
     """Returns each epoch's mean loss. Carries on from `checkpoint`, to the same result as an unbroken run."""
     both = nn.ModuleList([network, loss]).to(device).train()
-    optimiser = torch.optim.AdamW([each for each in both.parameters() if each.requires_grad], schedule.rate)
+    learnt = [each for each in both.parameters() if each.requires_grad]
+    groups: list[dict[str, Any]] = [{"params": learnt, "peak": schedule.rate}]
+    if schedule.relative:
+        groups = [{"params": [each], "peak": schedule.rate * each.square().mean().sqrt().item()} for each in learnt]
+    optimiser = torch.optim.AdamW(groups)
     history: list[float] = []
     losses = torch.zeros(len(labels))
     if checkpoint.exists():
@@ -58,7 +64,8 @@ def fit(
         batches = list(_batches(rows, labels, schedule.batch, random))
         for step, batch in enumerate(batches):
             progress = (epoch + (step + 0.5) / len(batches)) / epochs
-            optimiser.param_groups[0]["lr"] = schedule.rate * rate_at(progress)
+            for group in optimiser.param_groups:
+                group["lr"] = group["peak"] * rate_at(progress)
             embeddings = network(inputs(batch, random).to(device))[0].flatten(1)
             each = loss(embeddings, torch.from_numpy(labels[batch]).to(device))
             optimiser.zero_grad()

@@ -1,5 +1,6 @@
 """An ONNX face network as a torch module, to run on a GPU or to train further."""
 
+import math
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -75,9 +76,14 @@ class TorchGraph(nn.Module):
 
         Convolutions then see zeros around each tile, as they would see their own padding around the tile alone.
         """
-        values: dict[str, Any] = {self._input: images}
-        mask_of_size = cache(lambda size: F.interpolate(mask.to(images.dtype), size))  # type: ignore[union-attr]
-        for step, (kind, inputs, output, attributes) in enumerate(self._nodes):
+        return self.part(images, range(len(self._nodes)), mask)
+
+    def part(self, given: Tensor, steps: range, mask: Tensor | None = None) -> list[Tensor]:
+        """Run some of the steps. Where they start and stop within the graph, a single tensor must carry all."""
+        values: dict[str, Any] = {self._nodes[steps.start - 1][2] if steps.start else self._input: given}
+        mask_of_size = cache(lambda size: F.interpolate(mask.to(given.dtype), size))  # type: ignore[union-attr]
+        for step in steps:
+            kind, inputs, output, attributes = self._nodes[step]
             arguments = [self._value(name, values) for name in inputs]
             if mask is not None and kind == "Conv" and any(attributes.get("pads", ())):
                 arguments[0] = arguments[0] * mask_of_size(arguments[0].shape[2:])
@@ -85,7 +91,20 @@ class TorchGraph(nn.Module):
             for name in inputs:
                 if self._last_use[name] == step and name not in self._outputs:
                     values.pop(name, None)
-        return [values[name] for name in self._outputs]
+        return [values[name] for name in (self._outputs if steps.stop == len(self._nodes) else [output])]
+
+    @torch.no_grad()
+    def last_stage(self, side: int) -> range:
+        """The steps from the last narrow place before the feature maps fall below an eighth of the image's side."""
+        tensor, start, needed_until = torch.zeros(1, 3, side, side), 0, self._last_use[self._input]
+        chosen, least = 0, math.inf
+        for step, (_, _, output, _) in enumerate(self._nodes[:-1]):
+            if needed_until <= step:  # no earlier tensor is used again
+                (tensor,), start = self.part(tensor, range(start, step + 1)), step + 1
+                if tensor.ndim == 4 and 8 * tensor.shape[2] >= side and tensor.numel() <= least:
+                    chosen, least = start, tensor.numel()
+            needed_until = max(needed_until, self._last_use.get(output, step))
+        return range(chosen, len(self._nodes))
 
     def _value(self, name: str, values: dict[str, Any]) -> Any:
         if name in self._weights:

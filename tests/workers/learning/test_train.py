@@ -3,15 +3,19 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from flows import train
 from schemas.learning import Scores
-from schemas.options import Quality
+from schemas.options import Architecture, Quality
 from tests.command import hits, refusal, result, run
 from tests.photos import encoded, folder_of_people, portrait, save
+from workers.learning.architectures import network_for
 from workers.learning.dataset import split
+from workers.vision.conversion import export_onnx
 from workers.vision.packs import find_pack
 from workers.vision.pipeline import Pipeline
+from workers.vision.torch_graph import TorchGraph
 
 
 @pytest.fixture(scope="module")
@@ -96,6 +100,34 @@ def test_tuning_all_of_a_network_moves_it_a_little(photos, cache, test_data, mod
     crop = [np.asarray(portrait(20).resize((112, 112)))] * 2
     before, after = (Pipeline(find_pack(each), cache).embedder.embed(crop)[1] for each in (model, "pack"))
     assert 0.8 < before @ after < 0.99999
+
+
+@pytest.mark.parametrize("model", ["mobilefacenet", "peers/mobilefacenet_sface_layout.onnx"])
+@pytest.mark.parametrize("better", ["head", "top"])
+def test_with_enough_faces_the_better_of_a_head_and_the_last_stage_is_kept(
+    photos, test_data, monkeypatch, model, better
+):
+    scores = iter([0.5, *((0.9, 0.8) if better == "head" else (0.8, 0.9))])
+    monkeypatch.setattr(train, "scores_of", lambda *_: Scores(accuracy=0.9, tar=0.9, rank1=next(scores)))
+    monkeypatch.setattr("workers.learning.fine_tuning._LEAST_FOR_TOP", 1)
+    model = str(test_data / "models" / model)
+    summary = result("train", photos, "--out", "pack", "--model", model)
+    assert (summary["tuned"], summary["after"]["rank1"]) == (better, 0.9)
+    if better == "top":
+        assert summary["losses"][5] < summary["losses"][0]
+        result("ingest", photos / "p3", "--model", "pack")
+        assert all(hit["score"] > 0.5 for hit in hits(photos / "p3/1.jpg"))
+
+
+@pytest.mark.parametrize(("arch", "channels"), [("iresnet18", 256), ("mobilefacenet", 128)])
+def test_a_network_is_cut_where_its_last_stage_begins(arch, channels):
+    export_onnx(network_for(Architecture(arch)), 112, Path("network.onnx"))
+    graph, images = TorchGraph(Path("network.onnx")), torch.randn(2, 3, 112, 112)
+    last = graph.last_stage(112)
+    (features,) = graph.part(images, range(last.start))
+    assert features.shape == (2, channels, 14, 14)
+    assert torch.equal(graph.part(features, last)[0], graph(images)[0])
+    assert 0 < len(last) < last.start
 
 
 @pytest.mark.parametrize(
