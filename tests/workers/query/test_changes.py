@@ -177,8 +177,8 @@ def test_enrolled_photos_migrate_from_a_copy_of_the_gallery(no_ray, tmp_path, ga
 
 
 def test_the_check_in_service_of_the_docs_runs(gallery, capsys):
-    page = (Path(__file__).parents[3] / "docs/http.md").read_text()
-    program = page.partition("## A check-in service")[2].partition("```python")[2].partition("```")[0]
+    page = (Path(__file__).parents[3] / "docs/guides/check-in.md").read_text()
+    program = page.partition("```python")[2].partition("```")[0]
     save(portrait(9), Path("ana.jpg").absolute())
     save(portrait(9, 2), Path("door.jpg").absolute())
     with servers.query_worker("--model", "dlib") as (client, _):
