@@ -14,7 +14,7 @@ from index.build.piles import ROWS_AT_ONCE, Pile, groups_of
 from index.build.planning import Filling
 from index.build.tuning import tune
 from index.files import file_errors
-from index.objects.blobs import local_blob, scratch_for, store_blob, store_bytes, verified_blob
+from index.objects.blobs import drop_cached, local_blob, scratch_for, store_blob, store_bytes, verified_blob
 from index.search.quantizer import Quantizer, train
 from index.search.shard import OpenShard, Stored, batches_in, verify, without_codes
 from index.search.sizing import code_bytes_for, lists_for
@@ -77,6 +77,8 @@ class Steps:
                 if not sources:
                     return None
                 ungrouped = lay_out(self.view, sources, pile := Pile(folder / "shard"))
+                dealt = (each for each in filling.shards if not each.codes)  # nothing else will read those
+                drop_cached(objects, (blob for each in dealt for blob in each.blobs))
                 shard = pile.store(objects, self.job)
                 return shard and shard.model_copy(update={"ungrouped": ungrouped})
 

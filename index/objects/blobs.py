@@ -98,6 +98,13 @@ def prune_cache(objects: Objects, wanted: Iterable[Blob]) -> None:
             path.unlink(missing_ok=True)
 
 
+def drop_cached(objects: Objects, blobs: Iterable[Blob]) -> None:
+    """Delete this machine's cached copies of these files."""
+    if folder := objects.cache_folder():
+        for blob in blobs:
+            (folder / blob.sha256).unlink(missing_ok=True)
+
+
 def scratch_for(objects: Objects, job: str) -> Path:
     """Where a job makes its files: in a folder gallery, on the disk that they will stay on."""
     return objects.local_path(f"data/{job}") or _cached(objects).with_suffix(".scratch") / job

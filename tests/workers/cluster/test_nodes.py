@@ -20,9 +20,10 @@ from ray.cluster_utils import Cluster
 from benchmarks.synthetic import Faces, unit
 from index.objects.opening import open_objects
 from index.parallel import name_of
+from schemas.settings import Settings
 from tests import servers
 from tests.command import exported, in_this_process, result
-from tests.galleries import rows_of, searcher, view_of
+from tests.galleries import rows_of, searcher, vector_file, view_of
 from tests.people import partition
 from tests.photos import folder_of_people
 from workers.cluster import mapping, runtime
@@ -43,6 +44,7 @@ class Nodes:
 
     def __init__(self, cluster, folder):
         self.cluster, self.folder, self.caches = cluster, folder, {}
+        (folder / "notes").mkdir()
 
     def fill_up(self):
         servers.wait_until(lambda: all(self._raylet(node).status() != "zombie" for node in runtime.nodes()))
@@ -57,7 +59,8 @@ class Nodes:
     def losing_one_in(self, work):
         """Yields the nodes that have run each kind of work, which is filled in at the end."""
         self.fill_up()
-        (self.folder / "notes").mkdir(exist_ok=True)
+        for earlier in (self.folder / "notes").iterdir():
+            earlier.unlink()
         (bait := self.folder / f"kill-{work}").touch()
         ran = defaultdict(set)
         yield ran
@@ -65,7 +68,6 @@ class Nodes:
         for note in (self.folder / "notes").iterdir():
             name, node = note.name.split("-")
             ran[name].add(node)
-            note.unlink()
 
     def _raylet(self, node):
         (found,) = (each for each in self.cluster.list_all_nodes() if each.node_id == node)
@@ -131,6 +133,20 @@ def same_faces():
     ]
     vectors = (np.array([face["embedding"] for face in each]) for each in (ours, theirs))
     assert np.vecdot(*vectors).min() > 0.999
+
+
+def test_each_shard_is_cached_on_one_node_and_nothing_else_is(nodes, monkeypatch):
+    nodes.fill_up()
+    monkeypatch.setenv("FACEDEX_GROUPING", "off")
+    result("import", vector_file(Path("v.parquet"), FACES.block(0)[1]))
+    result("reindex", "--shard-size", 9000)
+    objects = open_objects(os.environ["FACEDEX_GALLERY"], Settings.load().node_cache)
+    release, folder = view_of(objects).snapshot.release, objects.cache_folder().relative_to(Settings.load().cache)
+    cached = [
+        {path.name for path in (nodes.caches[node] / folder).glob("*") if not path.suffix} for node in runtime.nodes()
+    ]
+    assert set().union(*cached) <= {blob.sha256 for blob in release.blobs}
+    assert [sum(shard.vectors.sha256 in files for shard in release.shards) for files in cached] == [2, 2, 2]
 
 
 def test_photos_are_ingested_and_migrated(nodes, tmp_path, monkeypatch, other_pack):

@@ -105,16 +105,22 @@ def test_tuning_all_of_a_network_moves_it_a_little(photos, cache, test_data, mod
 @pytest.mark.parametrize("model", ["mobilefacenet", "peers/mobilefacenet_sface_layout.onnx"])
 @pytest.mark.parametrize("better", ["head", "top"])
 def test_with_enough_faces_the_better_of_a_head_and_the_last_stage_is_kept(
-    photos, test_data, monkeypatch, model, better
+    photos, test_data, cache, monkeypatch, model, better
 ):
     scores = iter([0.5, *((0.9, 0.8) if better == "head" else (0.8, 0.9))])
     monkeypatch.setattr(train, "scores_of", lambda *_: Scores(accuracy=0.9, tar=0.9, rank1=next(scores)))
     monkeypatch.setattr("workers.learning.fine_tuning._LEAST_FOR_TOP", 1)
+    tuned = []
+    monkeypatch.setattr(
+        "workers.learning.fine_tuning.export_onnx", lambda *given: tuned.append(given[0]) or export_onnx(*given)
+    )
     model = str(test_data / "models" / model)
-    summary = result("train", photos, "--out", "pack", "--model", model)
+    summary = result("train", photos, "--out", "pack", "--model", model, "--loss", "triplet", "--margin", 2)
     assert (summary["tuned"], summary["after"]["rank1"]) == (better, 0.9)
     if better == "top":
-        assert summary["losses"][5] < summary["losses"][0]
+        base = TorchGraph(find_pack(model).embedder.fetch(cache))
+        moved = [not torch.equal(*pair) for pair in zip(base.parameters(), tuned[0].parameters(), strict=True)]
+        assert (any(moved[: len(moved) // 2]), any(moved)) == (False, True)
         result("ingest", photos / "p3", "--model", "pack")
         assert all(hit["score"] > 0.5 for hit in hits(photos / "p3/1.jpg"))
 
