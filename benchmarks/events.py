@@ -29,6 +29,7 @@ from urllib.parse import parse_qsl, urlsplit
 import boto3
 import httpx
 import numpy as np
+import psutil
 import pyarrow as pa
 
 from benchmarks.commands import FACEDEX, facedex, measured
@@ -150,12 +151,20 @@ def latency(photos, pack, stack):
     direct = os.environ["AWS_ENDPOINT_URL"]
     places = {"folder": (".", direct), "SeaweedFS": (root, direct), "with 30 ms": (root, delayed(direct, 0.03))}
     rates = {title: [] for title in places}
-    for turn in range(5):
+    for turn in range(3):
         for number, (title, (base, url)) in enumerate(places.items()):
             flags = "--gallery", f"{base}/gallery-{turn}-{number}", "--model", pack
-            rates[title].append(BURST / facedex("ingest", f"{base}/local", *flags, AWS_ENDPOINT_URL=url)["seconds"])
+            before = servers_seconds()
+            seconds = facedex("ingest", f"{base}/local", *flags, AWS_ENDPOINT_URL=url)["seconds"]
+            rates[title].append(BURST / np.array([seconds, seconds - (servers_seconds() - before) / os.cpu_count()]))
     for title, each in rates.items():
-        print(f"{title}: {np.median(each):.0f} photos/s, the median of", *(f"{rate:.0f}" for rate in each))
+        print(title, "{:.0f} photos/s, and {:.0f} without the servers' processor time".format(*np.median(each, axis=0)))
+
+
+def servers_seconds():
+    """The processor time of SeaweedFS, and of the delaying proxy in this process."""
+    weeds = (child for child in psutil.Process().children() if child.name() == "weed")
+    return time.process_time() + sum(sum(weed.cpu_times()[:2]) for weed in weeds)
 
 
 def with_photo_rows(gallery, pack, count, prefix):

@@ -8,9 +8,11 @@ store nothing. Rounds alternate between the contenders, and the median is shown.
 """
 
 import argparse
+import itertools
 import json
 import multiprocessing
 import os
+import shutil
 import statistics
 import tempfile
 import time
@@ -37,6 +39,39 @@ def photo_sets(data):
         "1024 px scenes": sorted(data.glob("scenes/*")) * 8,
         "12-16 MP photos": large * 90,
     }
+
+
+def sface_shaped(models, folder):
+    """A copy of the models with seeded weights in the default embedder's shape, which take as long as real ones."""
+    import onnx
+    import torch
+    from torch import nn
+
+    from workers.vision.conversion import export_onnx
+
+    class Normalised(nn.Sequential):
+        def forward(self, images):
+            return super().forward((images - 127.5) * (1 / 128))
+
+    def block(before, after, kernel, stride=1, groups=1):
+        convolution = nn.Conv2d(before, after, kernel, stride, kernel // 2, groups=groups, bias=False)
+        return [convolution, nn.BatchNorm2d(after, momentum=1), nn.PReLU(after)]
+
+    torch.manual_seed(0)
+    widths = [32, 64, 128, 128, 256, 256, *[512] * 6, 1024, 1024]  # MobileNet, at stride 1 in its first layer
+    layers = block(3, 32, 3)
+    for before, after in itertools.pairwise(widths):
+        layers += block(before, before, 3, 2 if 64 < after != before else 1, before) + block(before, after, 1)
+    network = Normalised(*layers, nn.Flatten(), nn.Linear(1024 * 7 * 7, 128))
+    network(255 * torch.rand(8, 3, 112, 112))  # gives the batch normalisations their statistics
+    shutil.copytree(models, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    export_onnx(network, 112, ours := folder / "mobilefacenet/mobilefacenet.onnx")
+    model = onnx.load(ours)
+    for value in (model.graph.input[0], model.graph.output[0]):
+        value.type.tensor_type.shape.dim[0].dim_value = 1
+    for path in (ours, folder / "peers/mobilefacenet_sface_layout.onnx"):
+        onnx.save(model, path)
+    return folder
 
 
 def facedex(photos, models):
@@ -107,10 +142,13 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--peers", default=",".join(PEERS))
     parser.add_argument("--only", default="", help="a word of one photo set's title")
+    parser.add_argument("--sface", type=Path, metavar="FOLDER", help="time SFace's shape instead, kept in FOLDER")
     options = parser.parse_args()
     from workers.cluster.runtime import connected
 
     models = options.data / "models"
+    if options.sface:
+        models = sface_shaped(models, options.sface.resolve())
     truth = json.loads((options.data / "data/scenes-boxes.json").read_text())
     print("| Photos | Pipeline | Photos/s | Range | Faces a photo, and share found | facedex is |")
     for title, photos in photo_sets(options.data / "data").items():
@@ -120,7 +158,7 @@ def main():
         for round_ in range(options.rounds):
             with connected():
                 results = {"facedex": facedex(photos, models)}
-            for name in options.peers.split(","):
+            for name in filter(None, options.peers.split(",")):
                 if name == "OpenCV" or round_ == 0:
                     results[name] = peer(name, photos, models)
             for name, (rate, boxes) in results.items():

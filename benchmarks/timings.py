@@ -1,4 +1,4 @@
-"""Seconds and peak memory of each command, and milliseconds of each route, on one gallery.
+"""Seconds and peak memory of each command, and milliseconds of each route, view and method, on one gallery.
 
     python -m benchmarks.timings FOLDER PACK --photos DIR [--vectors N] [--commits N]
 
@@ -11,6 +11,7 @@ import json
 import subprocess
 from contextlib import chdir
 from pathlib import Path
+from urllib.parse import quote
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +22,7 @@ from benchmarks.commands import FACEDEX, measured
 from benchmarks.index import store, timed
 from benchmarks.serving import Client
 from benchmarks.synthetic import BLOCK, Faces
+from facedex import Gallery
 from index.objects.opening import open_objects
 from index.tables.job import Job
 from index.tables.parquet import list_column
@@ -71,16 +73,60 @@ def routes(port, photo, hit, vector):
         "crop": (f"{face}/crop", None, "GET"),
         "similar": (f"{face}/similar", None, "GET"),
         "identity": (f"/v1/identities/{hit['identity']}", None, "GET"),
+        "verify": (f"/v1/verify?identity={hit['identity']}", data),
+        "photo": (f"/v1/photo?uri={quote(hit['photo'])}", None, "GET"),
+        "picture": (f"{face}/photo", None, "GET"),
+        "identities": ("/v1/identities", None, "GET"),
+        "people": ("/v1/people", None, "GET"),
+        "person": (f"/v1/people/{hit['person_id']}", None, "GET"),
+        "photos of a person": (f"/v1/photos?person={hit['person_id']}", None, "GET"),
+        "photos": ("/v1/photos?limit=50", None, "GET"),
+        "review": ("/v1/review", None, "GET"),
+        "jobs": ("/v1/jobs", None, "GET"),
         "status": ("/v1/status", None, "GET"),
         "rejections": ("/v1/rejections/too_small", None, "GET"),
         "failures": ("/v1/failures/corrupt", None, "GET"),
         "events": ("/v1/events", '{"photos": ["/none.jpg"]}'),
     }
     ask = Client(port)
-    times = {name: np.median([timed(ask.ok, *request)[1] for _ in range(7)]) for name, request in requests.items()}
+    rounds = {name: [timed(ask.ok, *request)[1] for _ in range(5)] for name, request in requests.items()}
+    times = {name: np.median(each) for name, each in rounds.items()}
     times["search in one identity"] = timed(ask.ok, f"/v1/search?identity={hit['identity']}", data)[1]
+    views(port, hit)
     times["erase"] = timed(ask.ok, face, None, "DELETE")[1]
-    print("routes, ms:", {name: round(1000 * float(seconds), 1) for name, seconds in times.items()}, flush=True)
+    print("routes, ms:", in_ms(times), flush=True)
+    print("first calls over 100 ms:", in_ms({name: each[0] for name, each in rounds.items() if each[0] > 0.1}))
+
+
+def views(port, hit):
+    """From opening a view of the console to the end of the last reply that it asked for, pictures included."""
+    addresses = ["search", "people", f"person/{hit['person_id']}", "review", "enrol", "gallery"]
+    last_reply = "Math.max(...performance.getEntriesByType('resource').map(entry => entry.responseEnd)) / 1000"
+    times = {}
+    with servers.chromium() as browser:
+        for address in addresses:
+            with browser.new_page() as page:
+                page.goto(f"http://127.0.0.1:{port}/#/{address}", wait_until="networkidle", timeout=120_000)
+                times[address.partition("/")[0]] = page.evaluate(last_reply)
+    print("console, ms:", in_ms(times), flush=True)
+
+
+def methods(photo, hit, vector):
+    """In a process that has called each before."""
+    gallery = Gallery()
+    calls = {
+        "search": lambda: gallery.search(photo),
+        "search of a vector": lambda: gallery.search(vectors=vector[None]),
+        "compare": lambda: gallery.compare(photo, photo),
+        "status": gallery.status,
+        "people": lambda: gallery.people(limit=50),
+        "photos": lambda: gallery.photos(person=hit["person_id"]),
+    }
+    print("methods, ms:", in_ms({name: timed(call, rounds=3)[1] for name, call in calls.items()}), flush=True)
+
+
+def in_ms(times):
+    return {name: round(1000 * float(seconds)) for name, seconds in times.items()}
 
 
 def main(given):
@@ -104,6 +150,14 @@ def main(given):
     command("compare", "compare", *photos[:2])
     command("export", "export", "faces.parquet")
     Path("faces.parquet").unlink()
+    person = hits[0]["person_id"]
+    command("people", "people", "--limit", 50)
+    command("photos --person", "photos", "--person", person)
+    command("photos --like", "photos", "--like", photos[0])
+    command("export --person", "export", "person.parquet", "--person", person)
+    command("erase --person --dry-run", "erase", "--person", person, "--dry-run")
+    command("group, nothing new", "group")
+    methods(photos[0], hits[0], probes[0])
     command("label", "label", "--identity", photos[-1].parent.name, "--as", "renamed")
     command("erase", "erase", "--identity", "renamed")
     with servers.query_worker() as (client, _):

@@ -101,8 +101,8 @@ class Intake:
         with _set_on_failure(self._grown):
             if Log(self._objects).require().tail > self._settings.max_tail:
                 index_tail(self._objects)
-            merge_files(self._objects)
             with Job(self._objects) as job:
+                merge_files(job)
                 group_new(job, self._settings)
 
     def _keep_warm(self) -> None:

@@ -74,7 +74,7 @@ class Upkeep:
         if self._merging.is_idle():
             job.catch_up()
             if crowded(job.head, large_too=self._indexes):
-                self._merging.start(partial(merge_files, job.objects, self._indexes))
+                self._merging.start(partial(_merge_in_own_job, job.objects, self._indexes))
         # The tail may grow with the gallery up to a bound, or a backfill would spend its time on merging shards.
         bound = max(self._max_tail, _TAIL_VALUES // job.head.recipe.dimension)
         if job.head.tail > 2 * bound:
@@ -90,7 +90,7 @@ class Upkeep:
         for each in (self._indexing, self._merging):
             each.wait()
         job.catch_up()
-        _merge(job, self._indexes)
+        merge_files(job, self._indexes)
         self._recalibrate(finished=True)
         grouped = group_new(job, self._settings) if self._indexes else 0
         if job.head.tail > self._max_tail:  # after grouping, so that the index holds the new faces as people
@@ -103,12 +103,12 @@ class Upkeep:
         recalibrate(self._job, finished, missing_regions(self._job.head, self._settings))
 
 
-def merge_files(objects: Objects, large_too: bool = True) -> None:
+def _merge_in_own_job(objects: Objects, large_too: bool) -> None:
     with Job(objects) as job:
-        _merge(job, large_too)
+        merge_files(job, large_too)
 
 
-def _merge(job: Job, large_too: bool) -> None:
+def merge_files(job: Job, large_too: bool = True) -> None:
     files = crowded(job.head, large_too=large_too)
     if files and large_too:
         with map_beside(sum(file.rows for file in files), job.head.faces) as run:

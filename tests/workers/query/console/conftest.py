@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from PIL import ExifTags, Image
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from index.objects.opening import open_objects
 from index.people.neighbours import leads_of
@@ -96,10 +96,9 @@ def album(tmp_path_factory):
 def browser():
     if not (shutil.which("chromium") and AXE.exists()):
         pytest.skip("needs `chromium` on the PATH, and `make lint` to have installed axe-core")
-    with sync_playwright() as playwright:
-        flags = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    with servers.chromium() as chromium:
         expect.set_options(timeout=60_000)
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
+        yield chromium
 
 
 @pytest.fixture
