@@ -9,7 +9,7 @@ from flows.runtime.steps import as_tasks, report, step
 from index.matching.calibration import recalibrate
 from index.objects.opening import open_gallery
 from index.people.grouping import Grouper
-from index.people.listing import list_people
+from index.people.listing import count_people
 from index.tables.job import Job
 from index.tables.view import View
 from schemas.settings import Settings
@@ -30,7 +30,7 @@ def group(settings: Settings, full: bool = False) -> GroupSummary:
         with map_for(faces) as run, progress("faces", faces) as advance:
             grouper = Grouper(job, as_tasks(run), advance)
             grouped = grouper.group_all() if full else grouper.group_new()
-        people = list_people(View(job.objects, job.head), limit=0).total
+        people = count_people(View(job.objects, job.head))
     summary = GroupSummary(people=people, faces_grouped=grouped, seconds=round(time.monotonic() - started, 2))
     report("group-summary", summary)
     return summary

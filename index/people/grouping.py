@@ -1,5 +1,6 @@
 """Grouping a gallery's new faces, or all of its faces again, a batch and a commit at a time."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -131,12 +132,12 @@ def next_serials(snapshot: Snapshot, since: int, until: int) -> range:
     start = max(since, min(file.serials.start for file in files))
     # Other rows take serials too, so a file is taken to hold its faces evenly over its range.
     firsts, stops, rows = np.array([(file.serials.start, file.serials.stop, file.rows) for file in files]).T
-    ends = np.unique(np.append(np.linspace(start + 1, until, 64).astype(np.int64), stops[stops < until]))
-    for stop in ends.tolist():
-        shares = (np.clip(stop, firsts, stops) - np.clip(start, firsts, stops)) / (stops - firsts)
-        if shares @ rows >= faces_at_once(snapshot):
-            return range(start, stop)
-    return range(start, until)
+
+    def faces_below(stop: int) -> int:
+        return int((np.clip(stop, firsts, stops) - np.clip(start, firsts, stops)) / (stops - firsts) @ rows)
+
+    ends = range(start + 1, until)
+    return range(start, ends.start + bisect_left(ends, faces_at_once(snapshot), key=faces_below))
 
 
 def searchable_among(faces: pa.Table, snapshot: Snapshot) -> tuple[pa.Table, Floats]:

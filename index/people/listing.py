@@ -3,7 +3,7 @@
 import itertools
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 
 import numpy as np
@@ -24,7 +24,8 @@ from schemas.errors import NotFoundError
 from schemas.summaries import ListedPhoto, People, Person, Photos
 
 _ROSTER = ["face_id", "name", "pending", "deleted"]
-_ROWS_AT_ONCE = 4_000_000
+_ROWS_AT_ONCE = 500_000
+_MOST_KEPT_ROWS = 4_000_000
 _MOST_SPELLINGS = 200_000  # folders that a misspelt one is compared with
 _NEVER = 1 << 62  # where an undated photo sorts
 _MOST_PHOTOGRAPHED = [("photos", "descending"), ("faces", "descending"), ("key", "ascending")]
@@ -45,11 +46,16 @@ def list_people(
     view: View, limit: int | None = None, unnamed: bool = False, cursor: str | None = None, part_of_name: str = ""
 ) -> People:
     """Most photographed first. With a limit, memory does not grow with the gallery."""
-    files, page = view.snapshot.table("rosters"), Page(_MOST_PHOTOGRAPHED, limit, cursor)
-    for keys in key_ranges(1 + sum(file.rows for file in files) // _ROWS_AT_ONCE) if files else ():
-        people = containing(_people_between(view, keys), "name", part_of_name)
+    page = Page(_MOST_PHOTOGRAPHED, limit, cursor)
+    is_kept = view.snapshot.rows("rosters") <= _MOST_KEPT_ROWS
+    for part in _all_people(view) if is_kept else map(_counted, _rosters(view, _ROSTER)):
+        people = containing(part, "name", part_of_name)
         page.add(kept(people, nulls(people, "name")) if unnamed else people)
     return People(total=page.total, people=_records(page.rows), all_grouped=all_grouped(view), next=page.next)
+
+
+def count_people(view: View) -> int:
+    return sum(len(distinct(ints(rows, "key")[~rows["deleted"].to_numpy()])) for rows in _rosters(view, ["deleted"]))
 
 
 def list_photos(
@@ -116,14 +122,17 @@ def require_prefix(view: View, spellings: Sequence[str]) -> None:
     raise NotFoundError(f"No photo of the gallery starts with {spellings[0]!r}. {advice}".strip())
 
 
-@cached(
-    LRUCache(1),
-    lambda view, keys: (*view.snapshot.table("rosters"), *view.snapshot.table("dead"), keys),
-    threading.Lock(),
-)
-def _people_between(view: View, keys: range) -> pa.Table:
-    """The last is kept, for a user who turns pages or types a name."""
-    return _counted(view.between(view.snapshot.table("rosters"), keys, _ROSTER))
+@cached(LRUCache(1), lambda view: (*view.snapshot.table("rosters"), *view.snapshot.table("dead")), threading.Lock())
+def _all_people(view: View) -> list[pa.Table]:
+    """The last list is kept, for a user who turns pages or types a name."""
+    return list(map(_counted, _rosters(view, _ROSTER)))
+
+
+def _rosters(view: View, columns: Sequence[str]) -> Iterator[pa.Table]:
+    """The live rows of `rosters`, a range of people at a time."""
+    files = view.snapshot.table("rosters")
+    for keys in key_ranges(1 + view.snapshot.rows("rosters") // _ROWS_AT_ONCE) if files else ():
+        yield view.between(files, keys, columns)
 
 
 def _counted(rosters: pa.Table) -> pa.Table:
