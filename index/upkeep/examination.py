@@ -25,7 +25,7 @@ from schemas.summaries import CleanupSummary, LikelyMerge, Misfit, SamePerson
 from schemas.tables import LEADS, Lead
 
 _RANGES_A_ROUND = 1024  # of new faces. Each round is committed, so a cleanup that is killed goes on from there
-_LEADS_AT_ONCE = 500_000
+_LEADS_AT_ONCE = 1 << 17
 _PAIRS_AT_ONCE, _MOST_PAIRS = 4096, 500_000
 _FOLDS_A_COMMIT = 64
 _MOST_DOUBTED = 10_000
