@@ -24,6 +24,7 @@ _USUAL_GROUP_ROWS = 4096
 _COMPRESSED = "photo", "identity", "label", "name", "version", "error", "serial"
 _TINY_FILE = 16  # rows, for which starting a compressor is not worth its time
 _READ_BYTES = 32 << 20  # of a file that are read at a time
+_LOOKUP_BYTES = 4 << 20  # the same in a look-up, which reads many files at once and keeps few rows
 _CACHED_GROUPS = 16_384  # row groups whose footer metadata is cached, at a few kB each
 _GROUPS_A_FOOTER = 24  # a file's schema takes the memory of so many
 _CACHED_KEYS = 2 << 20
@@ -95,7 +96,7 @@ def read_file(
                 source, metadata=footer and footer.metadata, pre_buffer=True, page_checksum_verification=True
             )
             groups = list(range(reader.num_row_groups))
-            groups_per_read = max(1, _READ_BYTES * len(groups) // file.size)
+            groups_per_read = max(1, (_READ_BYTES if keys is None else _LOOKUP_BYTES) * len(groups) // file.size)
             if spans and footer:
                 groups = np.flatnonzero(_overlaps(spans, footer.lowest, footer.highest)).tolist()
             # Most row groups have none of the keys. Before a wide read, the key column alone shows that cheaply.
