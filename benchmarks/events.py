@@ -80,10 +80,11 @@ def delays(client, source, photos):
     for path in photos[:8]:
         source.put(path.name, path.read_bytes())
         found.append(shown(path.read_bytes(), True))
-        source.delete(path.name)
-        gone.append(shown(path.read_bytes(), False))
+        if path != photos[0]:  # an empty source would be taken for a lost disk
+            source.delete(path.name)
+            gone.append(shown(path.read_bytes(), False))
     print(
-        f"first photo {found[0]:.1f} s; then found in {np.round(found[1:], 1)} s, gone in {np.round(gone[1:], 1)} s",
+        f"first photo {found[0]:.1f} s; then found in {np.round(found[1:], 1)} s, gone in {np.round(gone, 1)} s",
         flush=True,
     )
 
@@ -101,7 +102,7 @@ def up(photos, pack, stack):
         delays(client, open_objects("watched"), photos[-8:])
         started, log = time.monotonic(), Log(open_objects("gallery"))
         copied(photos[:BURST], Path("watched"))
-        servers.wait_until(lambda: time.sleep(0.2) or sum(log.require().counted("photos").values()) == BURST, 300)
+        servers.wait_until(lambda: time.sleep(0.2) or sum(log.require().counted("photos").values()) > BURST, 300)
         burst = time.monotonic() - started
     batch = facedex("ingest", "watched", "--gallery", "batch", "--model", pack)["seconds"]
     print(f"burst {burst:.1f} s, copying included; the same as one ingest {batch:.1f} s, {batch / burst:.0%}")

@@ -93,7 +93,7 @@ def routes(port, photo, hit, vector):
     times = {name: np.median(each) for name, each in rounds.items()}
     times["search in one identity"] = timed(ask.ok, f"/v1/search?identity={hit['identity']}", data)[1]
     views(port, hit)
-    times["erase"] = timed(ask.ok, face, None, "DELETE")[1]
+    times["erase"] = timed(Client(port).ok, face, None, "DELETE")[1]
     print("routes, ms:", in_ms(times), flush=True)
     print("first calls over 100 ms:", in_ms({name: each[0] for name, each in rounds.items() if each[0] > 0.1}))
 
