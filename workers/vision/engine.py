@@ -33,6 +33,9 @@ class Engine(Protocol):
     dear_calls: bool  # whether the overhead of a call makes even small networks worth batching across photos
     half: str | None  # the 16-bit type that the engine is faster in, if there is one
 
+    def in_integers(self, onnx: Path, feed: Feed, cache: Path) -> Path:
+        """An ArcFace-layout embedder partly in 8 bits, where that is faster and keeps its vectors. Else `onnx`."""
+
     def load(self, onnx: Path, feed: Feed) -> Network: ...
 
     def load_scanner(self, onnx: Path, feed: Feed, stride: int, padded: bool) -> Scanner:

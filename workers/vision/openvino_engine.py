@@ -1,5 +1,7 @@
 """The CPU engine."""
 
+import logging
+import platform
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
@@ -12,12 +14,16 @@ from openvino.preprocess import PrePostProcessor
 from schemas.arrays import Floats, Pixels
 from schemas.errors import ModelError
 from workers.vision.engine import Feed, Network, Scanner, by_shape
+from workers.vision.weights import cached, weights_digest
 
 _OnBatch = Callable[[Pixels], list[Floats]]  # from (batch, height, width, 3)
 
 _BATCH_PIXELS = 8 * 128 * 128  # in one call; more spill out of the processor's cache
 # A light embedder is a tenth faster in fixed batches of four, and cheap to compile a second time for the rest.
 _LIGHT_BYTES, _LIGHT_BATCH, _FACE_SIDE = 16 << 20, 4, 112
+_INT8_METHOD = 1  # raise this when int8.py changes its results
+
+logger = logging.getLogger(__name__)
 
 
 class OpenVinoEngine:
@@ -36,6 +42,24 @@ class OpenVinoEngine:
         }
         # OpenVINO defaults to bfloat16 where the processor has instructions for it.
         self.half = "bfloat16" if self._core.get_property("CPU", "INFERENCE_PRECISION_HINT") == ov.Type.bf16 else None
+        self.int8 = not self.half and platform.machine() == "x86_64"
+
+    def in_integers(self, onnx: Path, feed: Feed, cache: Path) -> Path:
+        def write(target: Path) -> None:
+            from workers.vision.int8 import quantise
+            from workers.vision.samples import varied_crops
+
+            logger.info("Finding which of this pack's layers can run in 8 bits. That is done once on each machine.")
+            quantise(onnx, target, varied_crops(), probe)
+
+        def probe(network: Path, names: Sequence[str], crops: Sequence[Pixels]) -> Iterator[list[Floats]]:
+            run = self._compiled(network, replace(feed, batch=1), names)
+            return (run(crop[None]) for crop in crops)
+
+        if not self.int8:
+            return onnx
+        path = cached(cache / "onnx" / f"{weights_digest(onnx)[:16]}-int8-{_INT8_METHOD}.onnx", write)
+        return path if path.stat().st_size else onnx
 
     def load(self, onnx: Path, feed: Feed) -> Network:
         network = self._batched(onnx, feed)
@@ -71,15 +95,18 @@ class OpenVinoEngine:
 
         return run
 
-    def _compiled(self, onnx: Path, feed: Feed) -> _OnBatch:
+    def _compiled(self, onnx: Path, feed: Feed, tensors: Sequence[str] = ()) -> _OnBatch:
+        """The network gives its own outputs, or else the tensors with these names."""
         config = self._config | {"INFERENCE_PRECISION_HINT": "bf16" if feed.half else "f32"}
         try:
-            model = _with_feed(self._core.read_model(onnx), feed)
+            model = self._core.read_model(onnx)
+            chosen = model.add_outputs(list(tensors))
+            model = _with_feed(model, feed)
             request = self._core.compile_model(model, "CPU", config).create_infer_request()
         except RuntimeError as error:
             cause = str(error).strip().splitlines()[-1]
             raise ModelError(f"Cannot run {onnx} as this kind of network: {cause}") from None
-        outputs = range(len(model.outputs))
+        outputs = [model.get_result_index(each) for each in chosen] or range(len(model.outputs))
 
         def run(images: Pixels) -> list[Floats]:
             request.set_input_tensor(ov.Tensor(np.require(images, requirements=["C", "W"]), shared_memory=True))

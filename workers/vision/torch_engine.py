@@ -39,6 +39,9 @@ class TorchEngine:
             self._graphs = CudaGraphs() if on_gpu else None
         self._call_pixels = _CALL_PIXELS
 
+    def in_integers(self, onnx: Path, feed: Feed, cache: Path) -> Path:
+        return onnx
+
     def load(self, onnx: Path, feed: Feed) -> Network:
         module = self._module(onnx, feed)
 

@@ -29,7 +29,7 @@ def embedder_and_crops(pack, dlib, cache, bfloat16=False):
     engine = open_engine(Device.CPU, 1)
     if bfloat16 and not engine.half:
         pytest.skip("needs a processor with bfloat16")
-    engine.half = "bfloat16" if bfloat16 else None
+    engine.half, engine.int8 = "bfloat16" if bfloat16 else None, False
     embedder = Embedder(pack, engine, cache)
     photos = [Photo(encoded(image)) for image in (astronaut(), hopper(), portrait(1))]
     return embedder, embedder.crops(photos, Detections.joined([faces[:1] for faces in dlib.detect(photos)]))
@@ -188,7 +188,7 @@ def test_the_default_pack_downloads_and_runs(hub, test_data, tmp_path, mobilefac
     pipeline = Pipeline(replace(pack, embedder=embedder), tmp_path)
 
     (ours,), (same_weights,) = (each.process([encoded(hopper())], Quality.OFF) for each in (pipeline, mobilefacenet))
-    assert ours.vectors[0] @ same_weights.vectors[0] > 0.9999
+    assert ours.vectors[0] @ same_weights.vectors[0] > 0.995  # each may be rounded to 8 bits in its own way
     assert requests[1] == "/opencv/face_recognition_sface/resolve/main/face_recognition_sface_2021dec.onnx"
 
 
