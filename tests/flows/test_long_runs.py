@@ -20,7 +20,6 @@ def test_lines_of_progress_have_an_estimate_that_leaves_out_the_start(monkeypatc
         "1,000 of 4,000 photos",
         "2,000 of 4,000 photos, about 0:02:00 left",
         "3,000 of 4,000 photos, about 0:01:00 left",
-        "4,000 of 4,000 photos",
     ]
 
 

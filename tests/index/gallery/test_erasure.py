@@ -135,7 +135,7 @@ def test_retention_spares_the_photos_that_someone_who_was_seen_has_too(photos, g
     time.sleep(0.2)
     result("ingest", photos, "--labels", "folders")
     with Job(open_objects(gallery)) as job:
-        erase_unseen(job, timedelta(seconds=time.time() - cutoff), False, summary := CleanupSummary())
+        erase_unseen(job, map, timedelta(seconds=time.time() - cutoff), False, summary := CleanupSummary())
     removed, withheld = summary.identities_removed, summary.retention_withheld
     assert (removed, withheld.startswith("1 unseen")) == (1, True)
     assert {name for _, name in identities()} == {"p1", "p2"}
