@@ -93,9 +93,10 @@ def _claim(folder: Objects, contents: bytes) -> None:
     if UNFINISHED not in keys:
         if any(not key.rpartition("/")[2].startswith(".") for key in keys):
             raise InputError(f"{folder.uri} is not empty. Export to a new folder, or to a file named *.parquet.")
-    elif folder.get(UNFINISHED) != contents:
+    else:
+        is_outdated = folder.get(UNFINISHED) != contents
         for key in keys:
-            if re.fullmatch(r"part-\d+\.parquet", key):
+            if re.fullmatch(r"\..*draft", key) or (is_outdated and re.fullmatch(r"part-\d+\.parquet", key)):
                 folder.delete(key)
     folder.put(UNFINISHED, contents)
 

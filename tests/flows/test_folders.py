@@ -84,10 +84,12 @@ def test_an_unfinished_export_is_not_imported_and_goes_on_unless_the_gallery_has
     assert "unfinished" in refusal("import", "out", "--gallery", "copy")
     first = Path("out/part-000000.parquet")
     before = first.stat().st_mtime_ns
+    (left_by_a_kill := Path("out/.0123.draft")).touch()
     if changed:
         result("erase", "--face", pq.read_table(first)["face_id"][0].as_py(), "--yes")
     assert result("export", "out")["rows"] == 409 - changed
     assert (rows_in("out"), first.stat().st_mtime_ns != before) == (exported(), changed)
+    assert not left_by_a_kill.exists()
 
 
 @pytest.mark.parametrize("row_group_size", [7, 1000])
