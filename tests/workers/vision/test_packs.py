@@ -187,8 +187,11 @@ def test_the_default_pack_downloads_and_runs(hub, test_data, tmp_path, mobilefac
     embedder = replace(pack.embedder, sha256=file_digest(folder / pack.embedder.name))
     pipeline = Pipeline(replace(pack, embedder=embedder), tmp_path)
 
-    (ours,), (same_weights,) = (each.process([encoded(hopper())], Quality.OFF) for each in (pipeline, mobilefacenet))
-    assert ours.vectors[0] @ same_weights.vectors[0] > 0.995  # each may be rounded to 8 bits in its own way
+    engine = open_engine(Device.CPU, 1)
+    engine.int8 = False  # each file would be rounded in its own way
+    both = (Pipeline(each._pack, each._cache, engine) for each in (pipeline, mobilefacenet))
+    (ours,), (same_weights,) = (each.process([encoded(hopper())], Quality.OFF) for each in both)
+    assert ours.vectors[0] @ same_weights.vectors[0] > 0.9999
     assert requests[1] == "/opencv/face_recognition_sface/resolve/main/face_recognition_sface_2021dec.onnx"
 
 
