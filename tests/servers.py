@@ -72,6 +72,13 @@ def prefect(home):
         yield url
 
 
+def prefect_api(url, **options):
+    """A client that tries again after a 503, which the server answers whenever its SQLite database is busy."""
+    from prefect.client.base import PrefectHttpxSyncClient
+
+    return PrefectHttpxSyncClient(base_url=url, timeout=60, **options)
+
+
 @contextmanager
 def handled_by(handler):
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:

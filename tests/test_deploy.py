@@ -12,7 +12,6 @@ from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
 
-import httpx
 import kubernetes_validate
 import psutil
 import pytest
@@ -158,10 +157,10 @@ def test_joined_fails_and_ends_its_command_when_the_head_is_replaced(short_folde
 @pytest.mark.slow
 def test_a_prefect_worker_runs_the_deployments_of_prefect_yaml(started, dlib, tmp_path, gallery):
     photos = folder_of_people(tmp_path / "photos", 2, 1)
-    with servers.prefect(tmp_path / "server") as url, httpx.Client(base_url=url, timeout=60) as api:
+    with servers.prefect(tmp_path / "server") as url, servers.prefect_api(url) as api:
         environment = {"PREFECT_API_URL": url, "PREFECT_HOME": str(tmp_path / "client"), "FACEDEX_MODEL": "dlib"}
         prefect = partial(started, "prefect", "--no-prompt", **environment, FACEDEX_SOURCE=str(photos))
-        api.post("/work_pools/", json={"name": "facedex", "type": "process"}).raise_for_status()
+        api.post("/work_pools/", json={"name": "facedex", "type": "process"})
         assert prefect("deploy", "--prefect-file", DEPLOY / "prefect.yaml", "--all").wait(120) == 0
         prefect("worker", "start", "--pool", "facedex", PREFECT_WORKER_QUERY_SECONDS="1")
 
@@ -173,13 +172,11 @@ def test_a_prefect_worker_runs_the_deployments_of_prefect_yaml(started, dlib, tm
 
         event = {"id": str(uuid.uuid4()), "event": EVENT, "resource": {"prefect.resource.id": str(photos)}}
         event |= {"occurred": datetime.now(UTC).isoformat(), "payload": {"photos": [str(photos / "p1/1.jpg")]}}
-        api.post("/events", json=[event]).raise_for_status()
+        api.post("/events", json=[event])
         outcome("ingest-events")
         assert live(open_objects(gallery)) == [str(photos / "p1/1.jpg")]
         for flow in ("ingest", "reindex", "cleanup"):
             deployment = api.get(f"/deployments/name/{flow}/facedex").json()["id"]
-            api.post(
-                f"/deployments/{deployment}/create_flow_run", json={"state": {"type": "SCHEDULED"}}
-            ).raise_for_status()
+            api.post(f"/deployments/{deployment}/create_flow_run", json={"state": {"type": "SCHEDULED"}})
             outcome(flow)
     assert [result("status")[name] for name in ("faces", "unindexed_faces")] == [2, 0]

@@ -218,9 +218,7 @@ def test_up_keeps_a_folder_searchable_through_kills_and_stops_what_it_started(dl
     ports = {f"FACEDEX_{part}_PORT": str(servers.free_port()) for part in ("PREFECT", "RAY")}
     with running_up(photos, *flags, **settings, **ports) as (process, addresses):
         assert [addresses[part].rpartition(":")[2] for part in ("prefect", "ray")] == list(ports.values())
-        prefect = httpx.Client(
-            base_url=f"{addresses['prefect']}/api", auth=tuple(addresses["prefect_login"].split(":")), timeout=60
-        )
+        prefect = servers.prefect_api(f"{addresses['prefect']}/api", auth=tuple(addresses["prefect_login"].split(":")))
 
         def named(person):
             reply = httpx.post(
@@ -253,7 +251,7 @@ def test_up_keeps_a_folder_searchable_through_kills_and_stops_what_it_started(dl
         )
         event = {"id": str(uuid.uuid4()), "event": EVENT, "resource": {"prefect.resource.id": str(photos)}}
         event |= {"occurred": datetime.now(UTC).isoformat(), "payload": {"photos": [str(photos / "p1/1.jpg")]}}
-        servers.wait_until(lambda: prefect.post("/events", json=[event]).is_success)
+        prefect.post("/events", json=[event])
         servers.wait_until(lambda: completed() >= {"AUTOMATION", "SCHEDULE"}, 120)
         assert httpx.post(f"{addresses['prefect']}/api/deployments/filter").status_code == 401
 

@@ -6,7 +6,6 @@ import shutil
 import sys
 from contextlib import suppress
 
-import httpx
 import psutil
 import pytest
 
@@ -107,12 +106,12 @@ def test_source_and_gallery_can_both_be_buckets(server, request, new_bucket, mon
 def test_with_a_prefect_server_runs_tasks_and_summaries_show_there(tmp_path):
     photos = folder_of_people(tmp_path / "photos")
     (photos / "empty.jpg").touch()
-    with servers.prefect(tmp_path / "server") as url:
+    with servers.prefect(tmp_path / "server") as url, servers.prefect_api(url) as api:
         result_of_process(FACEDEX, "ingest", photos, "--model", "dlib", PREFECT_API_URL=url)
         result_of_process(FACEDEX, "reindex", PREFECT_API_URL=url)
 
         def listed(kind):
-            return httpx.post(f"{url}/{kind}/filter", json={}).json()
+            return api.post(f"/{kind}/filter", json={}).json()
 
         assert [run["state_type"] for run in listed("flow_runs")] == ["COMPLETED"] * 2
         servers.wait_until(
@@ -133,9 +132,10 @@ def test_two_galleries_of_one_name_get_deployments_of_their_own(tmp_path):
 
     with servers.prefect(tmp_path / "server") as url, temporary_settings({PREFECT_API_URL: url}):
         assert deployment_name("/b/gallery") == "gallery"
-        flow = httpx.post(f"{url}/flows/", json={"name": "cleanup"}, timeout=60).json()
-        first = {"name": "gallery", "flow_id": flow["id"], "parameters": {"gallery": "/a/gallery"}}
-        httpx.post(f"{url}/deployments/", json=first, timeout=60).raise_for_status()
+        with servers.prefect_api(url) as api:
+            flow = api.post("/flows/", json={"name": "cleanup"}).json()
+            first = {"name": "gallery", "flow_id": flow["id"], "parameters": {"gallery": "/a/gallery"}}
+            api.post("/deployments/", json=first)
         names = [deployment_name(f"/{folder}/gallery") for folder in "abbc"]
     assert names[0] == "gallery"
     assert names[1] == names[2]
