@@ -19,7 +19,7 @@ from workers.learning.fine_tuning import Tuner, embedded, ways_to_try
 from workers.learning.metrics import stranger_scores
 from workers.learning.pack_writing import describe, describe_strangers
 from workers.learning.protocols import by_person
-from workers.learning.validation import scores_of
+from workers.learning.validation import is_better, merit, scores_of
 from workers.models.gallery_pack import gallery_pack, snapshot_or_blank
 from workers.vision.devices import chosen_device, open_engine
 from workers.vision.embedder import Embedder
@@ -83,8 +83,9 @@ def train(photos: Path, out: Path, options: TrainOptions, settings: Settings, fo
         vectors = embedded(Embedder(find_pack(str(draft)), engine, settings.cache), data.crops, unseen)
         describe_strangers(draft, stranger_scores(vectors, people[unseen]))
         outcomes.append((scores_of(vectors, people[unseen]), way, draft, losses))
-    after, way, draft, losses = max(outcomes, key=lambda outcome: outcome[0].rank1 + outcome[0].tar)
-    better = after.rank1 >= before.rank1 and after.rank1 + after.tar > before.rank1 + before.tar
+    improved = [outcome for outcome in outcomes if is_better(outcome[0], before)]
+    after, way, draft, losses = max(improved or outcomes, key=lambda outcome: merit(outcome[0]))
+    better = bool(improved)
     if better or force:
         draft.replace(out)
     shutil.rmtree(work)

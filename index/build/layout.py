@@ -10,10 +10,10 @@ import pyarrow as pa
 from index.build.piles import ROWS_AT_ONCE, Pile, groups_of
 from index.search.ranking import faces_at
 from index.search.shard import Stored, mapped_table, records_of, vectors_in
-from index.search.templates import packed_spans, sums_by, unit
+from index.search.templates import packed_spans, sums_by
 from index.search.terms import terms_of
 from index.tables.view import View
-from schemas.arrays import Floats, Ints
+from schemas.arrays import Floats, Ints, unit
 
 _FACES_AT_ONCE = 1 << 12
 _MOST_FACES = 1 << 15  # of one template

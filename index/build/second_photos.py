@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from index.search.shard import Stored
-from index.search.templates import rows_in, sums_by, unit
-from schemas.arrays import Floats, Ints
+from index.search.templates import rows_in, sums_by
+from schemas.arrays import Floats, Ints, unit
 
 _LFW = NormalDist(0.81, 0.097)  # with MobileFaceNet, where two photos of one person score 0.65 ± 0.11
 # A gallery lacks the weak photos that grouping missed, and its own may be from few days. So this share of the probes

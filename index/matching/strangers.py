@@ -9,7 +9,7 @@ from statistics import NormalDist
 import numpy as np
 
 from index.matching.thresholds import POWER, stretch
-from schemas.arrays import Floats, Ints, Mask
+from schemas.arrays import Floats, Ints, Mask, unit
 from schemas.log import Bulk, Calibration
 
 ENOUGH_PEOPLE = 100
@@ -98,10 +98,7 @@ def _add_other_photos(same: Mask, unknown: Mask, vectors: Floats, link: float) -
     averages = (same.astype(np.float32) @ vectors) * weights[:, None]
     typical = np.average(averages, axis=0, weights=weights)
     # Averaging pulls towards the typical face, which would raise every score; undo that.
-    offsets = averages[rows] - typical
-    offsets *= np.sqrt(max(0, 1 - typical @ typical)) / (np.linalg.norm(offsets, axis=1, keepdims=True) + 1e-9)
-    people = typical + offsets
-    people /= np.linalg.norm(people, axis=1, keepdims=True) + 1e-9
+    people = unit(typical + unit(averages[rows] - typical) * np.sqrt(max(0, 1 - typical @ typical)))
     same[rows] |= unknown[rows] & (people.astype(np.float32) @ vectors.T >= link)
 
 

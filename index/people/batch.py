@@ -16,12 +16,11 @@ from index.people.settling import settle
 from index.search.fetching import stored_faces
 from index.search.filters import Filter
 from index.search.searcher import Searcher
-from index.search.templates import unit
 from index.tables.keys import distinct
 from index.tables.parquet import nulls
 from index.tables.segments import Edit
 from index.tables.view import View
-from schemas.arrays import Floats, Ints
+from schemas.arrays import Floats, Ints, unit
 from schemas.tables import LEADS, Lead
 
 SAMPLE = 64  # faces of a stored group that make its template

@@ -10,8 +10,8 @@ import faiss
 import numpy as np
 
 from index.search.sizing import CODED_DIMENSIONS, FLAT_ASSIGNMENT_LISTS, LONG_CODE
-from index.search.templates import sums_by, unit
-from schemas.arrays import Floats, Ints, Mask
+from index.search.templates import sums_by
+from schemas.arrays import Floats, Ints, Mask, unit
 
 _SAMPLE_A_LIST = 32
 _LEAST_SAMPLE = 20_000

@@ -33,9 +33,3 @@ def sums_by(labels: Ints, vectors: Floats, count: int) -> Floats:
     choice = csr_array((np.ones(len(labels), np.float32), (labels, np.arange(len(labels)))), (count, len(labels)))
     sums: Floats = choice @ vectors
     return sums
-
-
-def unit(vectors: Floats) -> Floats:
-    """The vectors at length 1. A zero vector stays as it is."""
-    scaled: Floats = vectors / (np.sqrt(np.vecdot(vectors, vectors))[:, None] + np.float32(1e-9))
-    return scaled

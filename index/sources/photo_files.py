@@ -5,7 +5,7 @@ from pathlib import Path
 
 from index.objects.interface import Objects
 from index.objects.opening import open_objects
-from index.tables.keys import keys_of
+from index.tables.keys import content_hash, keys_of
 from index.tables.view import View
 from schemas.errors import PhotoError, StorageError
 from schemas.limits import check_size
@@ -28,12 +28,18 @@ def read_photo(photo: str) -> bytes | PhotoError:
         return PhotoError(Failure.UNREADABLE, getattr(error, "strerror", None) or str(error))
 
 
-def stored_photo(view: View, photo: str) -> bytes | PhotoError:
-    """Like `read_photo`, for a photo of the gallery, which holds the bytes of an upload itself."""
-    if not photo.startswith(UPLOADED):
-        return read_photo(photo)
-    found: list[bytes] = view.lookup("uploads", keys_of([photo]))["data"].to_pylist()
-    return found[0] if found else PhotoError(Failure.UNREADABLE, "the gallery has no such upload")
+def stored_photo(view: View, photo: str, content: str | None) -> bytes | None:
+    """The bytes that the gallery's photo had when it was ingested. None if they have changed or cannot be read.
+
+    `content` is from the photo's row. An imported row has none, and is never opened, since it can name any path.
+    """
+    if not content:
+        return None
+    if photo.startswith(UPLOADED):
+        found = view.lookup("uploads", keys_of([photo]))["data"].to_pylist()
+    else:
+        found = [read_photo(photo)]
+    return next((data for data in found if isinstance(data, bytes) and content_hash(data) == content), None)
 
 
 def photo_exists(photo: str) -> bool:

@@ -1,4 +1,4 @@
-"""Receipts for finished steps, so that a build, a migration or an import that was killed does not repeat them."""
+"""Receipts for finished steps, so that a build, migration, import or check that was killed does not repeat them."""
 
 import hashlib
 import json
@@ -17,18 +17,14 @@ ALL = "receipts/"
 BUILDS = f"{ALL}build-"
 MIGRATION = f"{ALL}migration-"
 IMPORTS = f"{ALL}import-"
+CHECKS = f"{ALL}check-"
 
 
 def once[Step: Record](
     objects: Objects, job: str, kind: type[Step], inputs: str, make: Callable[[], Step | None]
 ) -> tuple[Step | None, bool]:
-    """Run `make`, unless a receipt holds its result. Returns the result, and whether it came from a receipt.
-
-    `inputs` starts with BUILDS, MIGRATION or IMPORTS, and goes on to name everything that the result depends on.
-    """
-    group = inputs.partition("-")[0]
-    digest = hashlib.sha256(inputs.encode()).hexdigest()[:32]
-    key = f"{group}-{digest}.json"
+    """Run `make`, unless a receipt holds its result. Returns the result, and whether it came from a receipt."""
+    key = receipt_key(inputs)
     with suppress(MissingObjectError, ValidationError):
         earlier = kind.model_validate_json(objects.get(key))
         # The other job's files may be swept at any moment, so this job takes copies under its own lease.
@@ -39,6 +35,12 @@ def once[Step: Record](
     if result:
         objects.put(key, result.model_dump_json().encode())
     return result, False
+
+
+def receipt_key(inputs: str) -> str:
+    """`inputs` starts with a group, such as BUILDS, and goes on to name all that the step's result depends on."""
+    group = inputs.partition("-")[0]
+    return f"{group}-{hashlib.sha256(inputs.encode()).hexdigest()[:32]}.json"
 
 
 def named_files(objects: Objects) -> set[str]:
@@ -52,7 +54,7 @@ def named_files(objects: Objects) -> set[str]:
 
 
 def forget(objects: Objects, group: str) -> None:
-    """Delete the receipts of a group: BUILDS, MIGRATION, IMPORTS or ALL."""
+    """Delete the receipts of one group, or ALL of them."""
     for key in _keys(objects, group):
         objects.delete(key)
 

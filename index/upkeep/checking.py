@@ -1,9 +1,11 @@
 """Verifying a gallery: its log, every file against the log, and the rows against the counts."""
 
+import json
 import re
+import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 
 from index.log.commits import Log
@@ -11,14 +13,17 @@ from index.objects.blobs import fault_in
 from index.objects.interface import Objects
 from index.parallel import MapFunction, in_parts, in_parts_of
 from index.search.shard import live_counts
+from index.tables import finished_steps
 from index.tables.segments import tally
 from index.tables.view import Stretch, View, in_tasks
-from schemas.errors import GalleryError
+from schemas.errors import GalleryError, MissingObjectError, StorageError
 from schemas.log import Blob, Commit, Snapshot, TableFile, TableName
 from schemas.summaries import CheckSummary
 
 _COMMITS_A_TASK, _TASKS_AT_ONCE = 64, 64
 _BYTES_A_TASK = 256 << 20
+_WORTH_RECEIPTS = 64  # tasks
+_RECEIPT_SECONDS = 86400
 _COUNTED: dict[TableName, list[str]] = {
     "photos": ["status", "failure"],
     "faces": ["rejected", "copy_of", "identity"],
@@ -42,8 +47,7 @@ def check_gallery(objects: Objects, run: MapFunction) -> CheckSummary:
         except GalleryError as error:
             return CheckSummary(ok=False, problems=[str(error)], commits=commits, files=0)
         blobs = view.snapshot.blobs
-        parts = list(in_parts_of(blobs, (max(_BYTES_A_TASK // 16, blob.size) for blob in blobs), _BYTES_A_TASK))
-        problems = [problem for found in run(partial(_faults, objects), parts) for problem in found]
+        problems = _damage(objects, blobs, run)
         if problems:
             # If no lease could be written, a cleanup may have replaced and deleted files meanwhile. That is no damage.
             names = {blob.name for blob in Log(objects).require().blobs}
@@ -66,6 +70,31 @@ def _require_same_replay(log: Log, opened: Snapshot, run: MapFunction) -> None:
 
 def _commits(log: Log, versions: list[int]) -> list[Commit]:
     return list(map(log.commit, versions))
+
+
+def _damage(objects: Objects, blobs: list[Blob], run: MapFunction) -> list[str]:
+    """Verify the files. A long check leaves receipts until it ends, so that the next one goes on if it is killed."""
+    parts = list(in_parts_of(blobs, (max(_BYTES_A_TASK // 16, blob.size) for blob in blobs), _BYTES_A_TASK))
+    is_long = len(parts) >= _WORTH_RECEIPTS
+    found = list(run(partial(_faults_unless_verified if is_long else _faults, objects), parts))
+    if is_long:
+        with suppress(StorageError):
+            finished_steps.forget(objects, finished_steps.CHECKS)
+    return [problem for problems in found for problem in problems]
+
+
+def _faults_unless_verified(objects: Objects, blobs: list[Blob]) -> list[str]:
+    """A receipt holds for a day, and only while the store shows no change in its files."""
+    entries = [objects.stat(blob.name) for blob in blobs]
+    key = finished_steps.receipt_key(f"{finished_steps.CHECKS}{entries}")
+    with suppress(MissingObjectError):
+        if 0 <= time.time() - json.loads(objects.get(key))["time"] < _RECEIPT_SECONDS:
+            return []
+    problems = _faults(objects, blobs)
+    if not problems:
+        with suppress(StorageError):  # a read-only gallery is checked from the start each time
+            objects.put(key, json.dumps({"time": time.time()}).encode())
+    return problems
 
 
 def _faults(objects: Objects, blobs: list[Blob]) -> list[str]:

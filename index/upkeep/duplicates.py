@@ -89,11 +89,10 @@ def fold(pairs: pa.Table, same_picture: SamePicture, view: View) -> tuple[Edit, 
         distance = (1 - float(a["embedding"] @ b["embedding"])) / usual
         if distance > COPY_DISTANCE:
             return False
-        # An imported row can name any path, so only photos that an ingest has read are opened.
         records = draft.record(a["photo"]), draft.record(b["photo"])
         ours, theirs = (record and record.row["content"] for record in records)
         if ours and theirs and ours != theirs:
-            verdict = same_picture(view, a, b)
+            verdict = same_picture(view, {**a, "content": ours}, {**b, "content": theirs})
             if verdict is not None:
                 return verdict
         # Poor faces of different people lie closer than other strangers do, so their copies must lie closer too.

@@ -38,7 +38,7 @@ class ClusterMap:
     def __init__(self, stack: ExitStack, least_tasks: float, networks: Settings | None, beside: bool) -> None:
         self._stack, self._least_tasks, self._beside = stack, least_tasks, beside
         self._open_shards = ExitStack()
-        self._connect = cache(lambda: stack.enter_context(runtime.connected()))
+        self._connect = cache(self._connected)
         # Counted once, because Ray reports the cores of our own finished tasks as busy for a while longer.
         self._free_cores = cache(runtime.free_cores)
         self._gpu_pool = cache(lambda: networks and stack.enter_context(_gpu_pool(networks)))
@@ -61,8 +61,11 @@ class ClusterMap:
             return None
         self._connect()
         self._open_shards.close()  # a job uses one searcher at a time, and may open thousands
-        self._stack.push(self._open_shards)
         return self._open_shards.enter_context(shard_actors(view, None, False, Device.CPU))
+
+    def _connected(self) -> None:
+        self._stack.enter_context(runtime.connected())
+        self._stack.push(self._open_shards)  # so that the shards are closed while Ray is still there
 
     def _as_tasks[Task, Result](self, function: Callable[[Task], Result], tasks: Sequence[Task]) -> list[Result]:
         nodes = {node: int(resources["CPU"]) for node, resources in runtime.nodes().items()}

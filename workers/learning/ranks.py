@@ -11,7 +11,7 @@ from index.matching.calibration import SAMPLE, measure
 from index.matching.matcher import raised
 from index.matching.strangers import fit_strangers
 from index.matching.thresholds import score_at
-from schemas.arrays import Floats, Ints, Mask
+from schemas.arrays import Floats, Ints, Mask, unit
 from schemas.log import Model
 from schemas.readability import PoorRegions, Readability
 from workers.learning.embedding import MainFaces
@@ -63,8 +63,7 @@ class Distractors:
             random = np.random.default_rng(0)
             for at in range(0, self.synthetic, _BLOCK):
                 noise = random.standard_normal((min(_BLOCK, self.synthetic - at), dimension), np.float32)
-                block = (mean + noise @ shape.T).astype(np.float32)
-                yield block / np.linalg.norm(block, axis=1, keepdims=True)
+                yield unit((mean + noise @ shape.T).astype(np.float32))
 
 
 @dataclass(frozen=True)

@@ -29,3 +29,13 @@ def scores_of(vectors: Floats, people: Ints) -> Scores:
         tar=round(float(np.mean(true > np.quantile(false, 1 - _FALSE_ACCEPTS))), 4),
         rank1=round(float(np.mean(ranks.rank == 1)), 4),
     )
+
+
+def merit(scores: Scores) -> float:
+    """The one number by which packs are compared."""
+    return scores.rank1 + scores.tar
+
+
+def is_better(after: Scores, before: Scores) -> bool:
+    """A gain in accepted pairs never makes up for a loss in rank 1."""
+    return after.rank1 >= before.rank1 and merit(after) > merit(before)

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from index.sources.photo_files import stored_photo
 from index.tables import finished_steps
-from index.tables.keys import among, content_hash
+from index.tables.keys import among
 from index.tables.parquet import ints, kept, read_file, write_file
 from index.tables.records import Row, at_place, page_index
 from index.tables.segments import file_name
@@ -72,9 +72,9 @@ class Reembedding:
         contents = {row["photo"]: row["content"] for row in stored.to_pylist()}
         missing = []
         for name, group in itertools.groupby(faces, lambda face: face["photo"]):
-            data = stored_photo(self.view, name) if contents[name] else None
+            data = stored_photo(self.view, name, contents[name])
             try:
-                if isinstance(data, bytes) and content_hash(data) == contents[name]:
+                if data is not None:
                     for page, on_page in itertools.groupby(sorted(group, key=page_index), page_index):
                         self._embed_photo(pipeline, Photo(data, page), list(on_page))
                     continue

@@ -9,7 +9,6 @@ from index.people.finding import no_identity
 from index.sources.photo_files import stored_photo
 from index.tables.directory import Directory
 from index.tables.draft import Draft
-from index.tables.keys import content_hash
 from index.tables.paging import Page, containing
 from index.tables.records import PhotoRecord, Row
 from index.tables.view import View
@@ -52,8 +51,8 @@ def stored_record(view: View, uri: str) -> PhotoRecord:
 
 def bytes_of(view: View, record: PhotoRecord) -> bytes:
     """An imported row can name any path, so only bytes that an ingest or an enrolment has hashed are given."""
-    data = stored_photo(view, record.photo) if record.row["content"] else None
-    if not isinstance(data, bytes) or content_hash(data) != record.row["content"]:
+    data = stored_photo(view, record.photo, record.row["content"])
+    if data is None:
         raise NotFoundError("This photo was imported, has changed, or cannot be read from here.")
     return data
 

@@ -12,6 +12,7 @@ from index.tables.records import Row, at_place, page_index
 from index.tables.view import View
 from schemas.arrays import Floats
 from schemas.errors import PhotoError
+from schemas.options import Failure
 from workers.vision.photo import Photo
 
 _SIDE = 24  # of the thumbnails that are compared: so coarse that compression and scaling leave them alone
@@ -23,7 +24,10 @@ _LOOKS_KEPT = 1024  # of up to about 150 kB
 
 
 def same_picture(view: View, a: Row, b: Row) -> bool | None:
-    """Whether two faces' photos look the same, both as a whole and in `a`'s box. None if one cannot be read."""
+    """Whether two faces' photos look the same, both as a whole and in `a`'s box.
+
+    Each row also has its photo's `content`. None if a photo cannot be read, or has changed since it was ingested.
+    """
     try:
         return difference(view, a, b) <= _DIFFERENCE
     except PhotoError:
@@ -61,8 +65,9 @@ class _Look(NamedTuple):
 @cached(LRUCache(_LOOKS_KEPT), lambda _, face: (face["face_id"], *face["box"]), threading.Lock())
 def _look_at(view: View, face: Row) -> _Look:
     """The face id changes with the photo's bytes, and so keeps the cache true."""
-    if isinstance(data := stored_photo(view, face["photo"]), PhotoError):
-        raise data
+    data = stored_photo(view, face["photo"], face["content"])
+    if data is None:
+        raise PhotoError(Failure.UNREADABLE, "it is gone or has changed")
     box = face["box"]
     decoded, width = Photo(data, page_index(face)), box[2] - box[0]
     scale = 1.0

@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from schemas.arrays import Floats, Pixels
+from schemas.arrays import Floats, Pixels, unit
 
 # From a network's file, the names of some of its tensors, and crops, to those tensors for a few crops at a time.
 Probe = Callable[[Path, Sequence[str], Sequence[Pixels]], Iterable[list[Floats]]]
@@ -51,8 +51,7 @@ def quantise(source: Path, target: Path, crops: Sequence[Pixels], probe: Probe) 
         parts = probe(path, [model.graph.output[0].name], held_out)
         found = np.concatenate([part.reshape(len(part), -1) for (part,) in parts])
         with np.errstate(all="ignore"):  # a broken network gives NaN, which fails the comparison
-            units: Floats = found / np.linalg.norm(found, axis=1, keepdims=True)
-        return units
+            return unit(found)
 
     if pointwise:
         exact, names = vectors(source), [node.input[0] for node in pointwise]

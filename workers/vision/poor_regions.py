@@ -6,7 +6,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from schemas.arrays import Floats
+from schemas.arrays import Floats, unit
 from schemas.readability import PoorRegions, Readability, likeness_to
 from workers.vision.embedder import Embedder
 from workers.vision.geometry import Detections
@@ -52,9 +52,9 @@ def _measure(detector: Detector, embedder: Embedder) -> PoorRegions:
     if stranger_score > _NARROW_CONE:  # damage then moves a face towards the axis, so that part has to stay
         weights, offsets = likeness_to(centres, stranger_score)
     else:  # what the samples share when clean is their studio and their population, and no sign of damage
-        shared = _unit(clean[chosen].mean(axis=1))
+        shared = unit(clean[chosen].mean(axis=1))
         damage = centres - (centres * shared).sum(axis=1, keepdims=True) * shared
-        weights, offsets = _unit(damage) / np.float32(np.sqrt(1 - stranger_score)), np.zeros(len(damage), np.float32)
+        weights, offsets = unit(damage) / np.float32(np.sqrt(1 - stranger_score)), np.zeros(len(damage), np.float32)
     median, usual, high = np.quantile((clean @ weights.T - offsets).max(axis=1), [0.5, 0.65, 0.95]).tolist()
     return PoorRegions(weights, offsets, stranger_score, usual, median + _LIMIT_SPREADS * (high - median))
 
@@ -69,8 +69,3 @@ def _embedded(images: list[Floats], embedder: Embedder, detector: Detector | Non
         faces = [each[:1] if len(each) else FACE for each in found]
     transforms = embedder.transforms(Detections.joined(faces))
     return embedder.embed([warped(*each, embedder.side) for each in zip(pixels, transforms, strict=True)])
-
-
-def _unit(vectors: Floats) -> Floats:
-    units: Floats = vectors / (np.linalg.norm(vectors, axis=1, keepdims=True) + np.float32(1e-9))
-    return units

@@ -4,7 +4,7 @@ import errno
 import importlib.util
 import logging
 import os
-import tempfile
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -89,7 +89,8 @@ class HubDownload(Download):
         from huggingface_hub import hf_hub_download
         from huggingface_hub.utils.tqdm import tqdm
 
-        with tempfile.TemporaryDirectory(prefix=".", dir=target.parent) as folder:
+        folder = target.with_suffix(".hub")
+        try:
             downloaded = hf_hub_download(
                 self.repository,
                 self.name,
@@ -100,6 +101,8 @@ class HubDownload(Download):
                 tqdm_class=partial(tqdm, disable=True),  # type: ignore[call-overload]
             )
             Path(downloaded).replace(target)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 Weights = LocalFile | Download
@@ -139,7 +142,8 @@ def cached(path: Path, make: Callable[[Path], object]) -> Path:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_name(f".{path.name}.lock")):
             if not path.exists():
-                with written_whole(path) as draft:
+                # The draft has a fixed name, so it replaces the draft of a process that was killed.
+                with written_whole(path, draft=path.with_name(f".{path.name}.draft")) as draft:
                     make(draft)
     except OSError as error:
         raise ModelError(f"Cannot write {path}: {error.strerror}. Set FACEDEX_CACHE to another folder.") from None

@@ -17,7 +17,7 @@ from benchmarks.synthetic import Faces, unit
 from index.gallery import audit
 from index.objects import folder
 from index.search.searcher import Searcher
-from index.sources.photo_files import read_photo
+from index.sources.photo_files import stored_photo
 from index.tables.job import Job
 from index.upkeep import retention
 from index.upkeep.retention import unseen_identities
@@ -113,13 +113,28 @@ def test_other_photos_neighbours_and_other_labels_are_no_duplicates(photos):
     assert result("cleanup")["duplicates_folded"] == 0
 
 
+def test_a_photo_that_has_changed_since_its_ingest_is_no_proof_of_a_copy(photos, monkeypatch):
+    monkeypatch.setattr("index.upkeep.duplicates.COPY_DISTANCE_ALONE", 0)  # so that only pixels can prove one
+    save(astronaut(), photos / "original.jpg")
+    (photos / "resaved.jpg").write_bytes(encoded(astronaut(), quality=60))
+    result("ingest", photos)
+    (photos / "resaved.jpg").write_bytes(encoded(astronaut(), quality=61))
+    assert result("cleanup")["duplicates_folded"] == 0
+    result("ingest", photos)
+    assert result("cleanup")["duplicates_folded"] == 1
+
+
 def test_each_shot_of_a_series_is_opened_once(photos, monkeypatch):
     for person, shot in itertools.product(range(5, 9), range(6)):
         beside = Image.new("L", (99, 99), 50 * shot)
         save(scene((300, 200), (portrait(person), (32, 32)), (beside, (176, 32))), photos / f"{person}-{shot}.jpg")
     result("ingest", photos)
     opened = []
-    monkeypatch.setattr(likeness, "stored_photo", lambda _, photo: opened.append(photo) or read_photo(photo))
+    monkeypatch.setattr(
+        likeness,
+        "stored_photo",
+        lambda view, photo, content: opened.append(photo) or stored_photo(view, photo, content),
+    )
     monkeypatch.setattr(
         likeness, "_look_at", cached(LRUCache(6), likeness._look_at.cache_key)(likeness._look_at.__wrapped__)
     )

@@ -3,6 +3,7 @@
 import shutil
 from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -160,3 +161,25 @@ def test_on_a_full_disk_reindex_says_so_and_cleanup_makes_room(tmp_path, mount, 
     assert result("cleanup", "--grace", "0s")["files_deleted"] >= 12
     result("reindex", "--full")
     assert find_themselves(objects, range(0, 3000, 10))
+
+
+def test_a_killed_check_goes_on_where_it_stopped_and_still_sees_new_damage(indexed, gallery, monkeypatch):
+    def dying(function, tasks):
+        yield from map(function, tasks)
+        if function.func is checking._faults_unless_verified:
+            raise KeyboardInterrupt
+
+    def files_read():
+        with mock.patch.object(checking, "fault_in", wraps=checking.fault_in) as reading:
+            problems = checking.check_gallery(indexed, map).problems
+        return [call.args[1].name for call in reading.call_args_list], [each.split()[0] for each in problems]
+
+    monkeypatch.setattr(checking, "_BYTES_A_TASK", 1)
+    monkeypatch.setattr(checking, "_WORTH_RECEIPTS", 2)
+    snapshot = view_of(indexed).snapshot
+    with pytest.raises(KeyboardInterrupt):
+        checking.check_gallery(indexed, dying)
+    damaged = snapshot.release.shards[0].vectors.name
+    overwrite(Path(gallery, damaged))
+    assert files_read() == ([damaged], [damaged])
+    assert files_read() == ([blob.name for blob in snapshot.blobs], [damaged])

@@ -1,5 +1,6 @@
 import json
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -123,6 +124,16 @@ def test_with_enough_faces_the_better_of_a_head_and_the_last_stage_is_kept(
         assert (any(moved[: len(moved) // 2]), any(moved)) == (False, True)
         result("ingest", photos / "p3", "--model", "pack")
         assert all(hit["score"] > 0.5 for hit in hits(photos / "p3/1.jpg"))
+
+
+def test_a_way_that_loses_rank_1_does_not_push_out_one_that_keeps_it(photos, test_data, monkeypatch):
+    before, head, top = (
+        Scores(accuracy=0.9, tar=tar, rank1=rank1) for tar, rank1 in ((0.5, 0.8), (0.9, 0.7), (0.6, 0.8))
+    )
+    monkeypatch.setattr(train, "scores_of", mock.Mock(side_effect=[before, head, top]))
+    monkeypatch.setattr("workers.learning.fine_tuning._LEAST_FOR_TOP", 1)
+    summary = result("train", photos, "--out", "pack", "--model", test_data / "models/mobilefacenet")
+    assert (summary["better"], summary["tuned"]) == (True, "top")
 
 
 @pytest.mark.parametrize(("arch", "channels"), [("iresnet18", 256), ("mobilefacenet", 128)])

@@ -4,6 +4,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from http.server import SimpleHTTPRequestHandler
+from unittest import mock
 
 import cv2
 import numpy as np
@@ -154,6 +155,24 @@ def test_a_failed_download_keeps_nothing_and_names_the_offline_choices(hub, tmp_
     with pytest.raises(ModelError, match=f"(?s){cause}.*--model dlib"):
         download.fetch(tmp_path)
     assert [path.name for path in (tmp_path / "downloads").iterdir() if path.suffix != ".lock"] == []
+
+
+def test_what_a_killed_download_has_left_goes_with_the_next(hub, tmp_path):
+    _, folder, _ = hub
+    (folder / "w.onnx").write_bytes(b"weights")
+    download = from_hub("some/pack", "w.onnx", hashlib.sha256(b"weights").hexdigest())
+    with (
+        mock.patch("pathlib.Path.replace", side_effect=KeyboardInterrupt),
+        mock.patch("shutil.rmtree"),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        download.fetch(tmp_path)
+
+    def stored():
+        return [path for path in (tmp_path / "downloads").iterdir() if path.suffix != ".lock"]
+
+    assert stored()
+    assert [download.fetch(tmp_path)] == stored()
 
 
 def test_a_download_that_is_cut_short_fails(hub, tmp_path):
