@@ -100,6 +100,7 @@ class Shard(Record):
     vectors: Blob
     codes: Blob | None = None  # None in a gallery small enough for exact search
     terms: Blob | None = None  # None there too, and in format 1
+    keys: Blob | None = None  # likewise
     outliers: Blob | None = None  # the rows of the faces that codes serve badly, if there are any
     imbalance: float = 1  # how many times more codes a search scans than if all lists were equal
     templates: int = 0  # lone faces included; 0 where there are no codes, and in format 1
@@ -112,7 +113,7 @@ class Shard(Record):
 
     @property
     def blobs(self) -> list[Blob]:
-        return [blob for blob in (self.rows, self.vectors, self.codes, self.terms, self.outliers) if blob]
+        return [blob for blob in (self.rows, self.vectors, self.codes, self.terms, self.keys, self.outliers) if blob]
 
 
 class Tuning(Record):

@@ -9,7 +9,7 @@ import numpy as np
 from index.search.quantizer import Quantizer, imbalance
 from index.search.shard import Stored
 from index.search.sizing import reach
-from index.search.templates import rows_in
+from index.tables.keys import rows_in
 from schemas.arrays import Floats, Ints, Mask
 
 HEAVY = 16  # faces; a template of so many is stored in several lists

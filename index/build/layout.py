@@ -3,11 +3,13 @@
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
 from index.build.piles import ROWS_AT_ONCE, Pile, groups_of
+from index.search.fetching import keys_of_rows
 from index.search.ranking import faces_at
 from index.search.shard import Stored, mapped_table, records_of, vectors_in
 from index.search.templates import packed_spans, sums_by
@@ -25,7 +27,7 @@ _SPLITS = 4  # rounds, in each of which every look may be split in two
 
 
 def lay_out(view: View, sources: Sequence[Stored], pile: Pile) -> int:
-    """Write the sources' live faces, their templates and their terms. Returns how many are yet to be grouped."""
+    """Write the sources' live faces, templates, terms and keys. Returns how many are yet to be grouped."""
     batches = [batch for source in sources for batch in source.faces.to_batches()]
     groups, waiting = groups_of(view, map(pa.table, batches))
     rows = np.flatnonzero(np.concatenate([source.live(view.dead) for source in sources]))
@@ -54,10 +56,15 @@ def lay_out(view: View, sources: Sequence[Stored], pile: Pile) -> int:
         for at in range(0, len(rows), ROWS_AT_ONCE):
             ascending, places = np.unique(rows[at : at + ROWS_AT_ONCE], return_inverse=True)
             pile.add_rows(faces_at(batches, ascending).take(places))
-    terms = terms_of(mapped_table(view.objects, pile.folder / "rows"))
-    with pa.ipc.new_file(str(pile.folder / "terms"), terms.schema) as file:
-        file.write_table(terms)
+    faces = mapped_table(view.objects, pile.folder / "rows")
+    for name, made_from in ("terms", terms_of), ("keys", keys_of_rows):
+        _write_arrow(pile.folder / name, made_from(faces))
     return int(waiting[rows].sum())
+
+
+def _write_arrow(path: Path, table: pa.Table) -> None:
+    with pa.ipc.new_file(str(path), table.schema) as file:
+        file.write_table(table)
 
 
 def _starts(groups: Ints) -> Ints:

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from index.search.shard import Stored
-from index.search.templates import rows_in, sums_by
+from index.search.templates import sums_by
+from index.tables.keys import rows_in
 from schemas.arrays import Floats, Ints, unit
 
 _LFW = NormalDist(0.81, 0.097)  # with MobileFaceNet, where two photos of one person score 0.65 ± 0.11

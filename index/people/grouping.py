@@ -21,6 +21,7 @@ from index.search.upkeep import upkeep_searcher
 from index.tables.compaction import compact
 from index.tables.job import Job
 from index.tables.keys import key_ranges
+from index.tables.mapped import MappedFiles
 from index.tables.parquet import kept, nulls, vectors_of
 from index.tables.view import View
 from schemas.arrays import Floats
@@ -37,6 +38,7 @@ class Grouper:
     def __init__(self, job: Job, run: MapFunction, advance: Callable[[int], None] = lambda _: None) -> None:
         self._job, self._run, self._advance = job, run, advance
         self._searcher: Searcher | None = None
+        self._mapped = MappedFiles(job.objects, job.id)
         self._own_version = 0  # up to this commit, only this grouper has changed the gallery since `_searcher` opened
 
     def group_new(self) -> int:
@@ -49,7 +51,7 @@ class Grouper:
         while serials := next_serials(self._view().snapshot, self._job.head.grouped.covers, head.next_serial):
             faces = self._job.view.faces_from(serials, COLUMNS)
             grouped += self._commit(faces, new, serials.stop) or 0
-        self._searcher = None  # frees its memory
+        self._searcher, self._mapped = None, MappedFiles(self._job.objects, self._job.id)  # frees memory and disk
         measure_look_alikes(self._job, self._run)  # first, since the index is tuned for the threshold
         if awaiting_templates(self._view().snapshot):
             build_release(self._job, self._run)
@@ -64,7 +66,7 @@ class Grouper:
         # A face that was unreadable under an earlier model or calibration has no person.
         while serials := next_serials(self._view().snapshot, done, head.next_serial):
             faces = self._job.view.faces_from(serials, COLUMNS)
-            has_none = stored_people(self._job.view, faces["face_id"]) == 0
+            has_none = stored_people(self._job.view.through(self._mapped), faces["face_id"]) == 0
             if self._commit(faces.filter(has_none), head.faces) is not None:
                 done = serials.stop
         grouped = 0
@@ -79,7 +81,7 @@ class Grouper:
     def _regroup(self, faces_in: Callable[[View], Sequence[str]], in_all: int) -> int:
         while True:
             view = self._view()
-            batch = Batch(view, self._opened(), self._run, in_all)
+            batch = self._batch(in_all)
             faces, vectors = stored_faces(self._opened(), faces_in(view), self._run)
             batch.group(faces, vectors, afresh=True)
             if self._landed(batch, len(faces)):
@@ -87,11 +89,14 @@ class Grouper:
 
     def _commit(self, faces: pa.Table, in_all: int, covers: int = 0) -> int | None:
         """Group these rows of the face table. None if that conflicted."""
-        batch = Batch(self._job.view, self._opened(), self._run, in_all)
+        batch = self._batch(in_all)
         seeds, vectors = searchable_among(faces, self._job.head)
         batch.add_unsearchable(faces.filter(~nulls(faces, "rejected")))
         batch.group(seeds, vectors)
         return len(seeds) if self._landed(batch, len(seeds), covers) else None
+
+    def _batch(self, in_all: int) -> Batch:
+        return Batch(self._job.view.through(self._mapped), self._opened(), self._run, in_all)
 
     def _landed(self, batch: Batch, faces: int, covers: int = 0) -> bool:
         job, before = self._job, self._job.view.snapshot.version

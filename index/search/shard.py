@@ -2,7 +2,7 @@
 
 `rows` is an Arrow file with what a hit shows. `vectors` has a record for each of those rows, and after them a record
 for each template of several faces. `codes` is an IVF-PQ fast-scan index whose ids are the numbers of records; it only
-proposes candidates. `outliers` has row numbers. `terms` is described in terms.py.
+proposes candidates. `outliers` has row numbers. `terms` is described in terms.py, and `keys` in fetching.py.
 """
 
 import mmap
@@ -22,9 +22,9 @@ from index.parallel import MapFunction
 from index.search import gpu
 from index.search.filters import Filter
 from index.search.ranking import Ranking, exact, merged
-from index.search.templates import rows_in, unpacked_spans
+from index.search.templates import unpacked_spans
 from index.search.terms import rows_passing
-from index.tables.keys import among
+from index.tables.keys import among, rows_in
 from index.tables.parquet import live_rows, vectors_of
 from index.tables.view import Stretch, View
 from schemas.arrays import Floats, Ints, Mask

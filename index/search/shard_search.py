@@ -11,8 +11,7 @@ from index.search.filters import Filter
 from index.search.quantizer import Quantizer
 from index.search.ranking import Ranking, best, exact, merged
 from index.search.shard import Lists, OpenShard
-from index.search.templates import rows_in
-from index.tables.keys import among
+from index.tables.keys import among, rows_in
 from schemas.arrays import Floats, Ints, Mask
 from schemas.log import Tuning
 from schemas.readability import Readability

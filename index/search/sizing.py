@@ -18,7 +18,7 @@ _BLOCK = 32  # fast-scan pads each list of each shard to a multiple of this many
 _LEAST_LIST = 384  # codes in one list of one shard; starting on a list costs as much as scanning 300
 _LEAST_LISTS = 16
 _LEAST_REACH = 24
-_ROW_BYTES = 220  # id, path, identity and box, and the terms
+_ROW_BYTES = 232  # id, path, identity and box, and the terms and the key
 _USABLE_MEMORY = 0.6  # the rest is for the tail, the networks and the page cache
 
 # Rates of one AMD EPYC core in `python -m benchmarks.index`: Zen 5 for builds, and Zen 3 for searches of one and ten

@@ -19,13 +19,6 @@ def unpacked_spans(packed: Ints) -> tuple[Ints, Ints]:
     return ~packed >> _COUNT_BITS, ~packed & (1 << _COUNT_BITS) - 1
 
 
-def rows_in(firsts: Ints, counts: Ints) -> Ints:
-    """The rows of all these spans, one span after another."""
-    ends = np.cumsum(counts)
-    rows: Ints = np.repeat(firsts - ends + counts, counts) + np.arange(ends[-1] if len(ends) else 0)
-    return rows
-
-
 def sums_by(labels: Ints, vectors: Floats, count: int) -> Floats:
     """The sum of the vectors with each label from 0 up to `count`."""
     from scipy.sparse import csr_array  # which a search need not load

@@ -60,6 +60,26 @@ def among(values: Ints, ordered: Ints) -> Mask:
     return found
 
 
+def places_of(keys: Ints, ordered: Ints) -> Ints:
+    """Every place in the sorted array `ordered` that holds one of the sorted, distinct `keys`.
+
+    Unlike `among(ordered, keys)`, this takes time for each key and not for each place.
+    """
+    if not len(ordered):
+        return np.empty(0, np.int64)
+    keys = keys[np.searchsorted(keys, ordered[0]) : np.searchsorted(keys, ordered[-1], "right")]
+    firsts = np.searchsorted(ordered, keys)
+    found = ordered[firsts] == keys
+    return rows_in(firsts[found], np.searchsorted(ordered, keys[found], "right") - firsts[found])
+
+
+def rows_in(firsts: Ints, counts: Ints) -> Ints:
+    """The rows of all these spans, one span after another."""
+    ends = np.cumsum(counts)
+    rows: Ints = np.repeat(firsts - ends + counts, counts) + np.arange(ends[-1] if len(ends) else 0)
+    return rows
+
+
 def id_bytes(faces: Sequence[str]) -> FaceIds:
     """Face ids as 16 bytes each, which sort as the ids do."""
     return np.frombuffer(bytes.fromhex("".join(faces)), "S16")

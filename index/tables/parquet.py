@@ -20,7 +20,7 @@ from schemas.tables import SCHEMAS, table_of
 
 # A row group is the least that a look-up reads.
 _GROUP_ROWS: dict[TableName, int] = {"faces": 1024, "deleted_faces": 1024, "dead": 16384, "uploads": 8}
-_USUAL_GROUP_ROWS = 4096
+USUAL_GROUP_ROWS = 4096
 _COMPRESSED = "photo", "identity", "label", "name", "version", "error", "serial"
 _TINY_FILE = 16  # rows, for which starting a compressor is not worth its time
 _READ_BYTES = 32 << 20  # of a file that are read at a time
@@ -40,7 +40,7 @@ def write_file(objects: Objects, name: str, table: TableName, rows: pa.Table) ->
     pq.write_table(
         rows,
         sink,
-        row_group_size=_GROUP_ROWS.get(table, _USUAL_GROUP_ROWS),
+        row_group_size=_GROUP_ROWS.get(table, USUAL_GROUP_ROWS),
         # Vectors and hashes do not shrink, and decode fastest when plain.
         compression=dict.fromkeys(_COMPRESSED if len(rows) > _TINY_FILE else (), "zstd") or "none",
         use_dictionary=["status", "rejected", "failure", "enrolled", "kind", "levels.list.element"],
@@ -77,11 +77,10 @@ def read_file(
     - `stretch`: the positions of the rows to read.
     - `keys`: the sorted keys of the rows to read.
     """
-    lowest, highest = file.buckets[0] << BUCKET_SHIFT, _last_key(file.buckets[1])
     if keys is not None:
-        keys = keys[np.searchsorted(keys, lowest) : np.searchsorted(keys, highest, "right")]
+        keys = keys_within(file, keys)
         spans = (keys, keys)
-    if spans and not _overlaps(spans, lowest, highest):
+    if spans and not _overlaps(spans, *_bounds(file)):
         return
     names = list(dict.fromkeys(["key", "serial", *columns]))
     try:
@@ -118,6 +117,12 @@ def read_file(
         raise GalleryError(
             f"{objects.uri}/{file.name} is missing or damaged ({str(error).strip()})\nRestore it from a backup."
         ) from None
+
+
+def keys_within(file: TableFile, keys: Ints) -> Ints:
+    """Those of the sorted keys that the file may hold, going by the bounds that the log has for it."""
+    lowest, highest = _bounds(file)
+    return keys[np.searchsorted(keys, lowest) : np.searchsorted(keys, highest, "right")]
 
 
 def kept(rows: pa.Table, mask: Mask) -> pa.Table:
@@ -194,8 +199,9 @@ def _keys_in(objects: Objects, file: TableFile, group: int) -> Ints:
         return ints(reader.read_row_group(group, ["key"], use_threads=False), "key").copy()
 
 
-def _last_key(bucket: int) -> int:
-    return ((bucket + 1) << BUCKET_SHIFT) - 1
+def _bounds(file: TableFile) -> tuple[int, int]:
+    """The lowest and the highest key that the file may hold."""
+    return file.buckets[0] << BUCKET_SHIFT, ((file.buckets[1] + 1) << BUCKET_SHIFT) - 1
 
 
 def _has_any_key(reader: pq.ParquetFile, group: int, keys: Ints) -> bool:

@@ -16,6 +16,7 @@ from index.log.leases import HeldLease, lease_key
 from index.objects.interface import Objects
 from index.parallel import in_parts, in_parts_of
 from index.tables.keys import BUCKET_SHIFT, among, distinct, keys_of, photo_keys
+from index.tables.mapped import MappedFiles
 from index.tables.parquet import FEW_KEYS, ints, kept, live_rows, nulls, read_file, serials_in
 from schemas.arrays import Ints
 from schemas.errors import ClusterError, MissingObjectError, StorageError
@@ -49,6 +50,7 @@ class View:
         self.objects = objects
         self.snapshot = snapshot
         self._dead = self._given_dead = dead
+        self._mapped: MappedFiles | None = None
 
     @classmethod
     def latest(cls, objects: Objects) -> Self:
@@ -72,6 +74,13 @@ class View:
     def for_tasks(self, serials: range = ALL_SERIALS) -> View:
         """A view for reading the rows with these serials, which takes their tombstones along when it is pickled."""
         return View(self.objects, self.snapshot, self._dead_within(serials))
+
+    def through(self, mapped: MappedFiles) -> View:
+        """A view whose look-ups in this process use these copies of its files."""
+        mapped.keep_those_of(self.snapshot)
+        view = View(self.objects, self.snapshot, self._given_dead)
+        view._mapped = mapped
+        return view
 
     def require_lease(self, job: str) -> None:
         """Make sure, on a worker, that this is the gallery that the job sees and not a folder of the same name."""
@@ -270,6 +279,8 @@ class View:
             )
 
         def matches(file: TableFile) -> list[pa.Table]:
+            if self._mapped:
+                return self._mapped.read(file, columns, keys)
             return list(read_file(self.objects, file, columns, keys=keys))
 
         is_local = self.objects.local_path("") is not None

@@ -62,6 +62,7 @@ def test_faces_are_grouped_whatever_their_order_and_ids_stay(gallery, parts):
 def test_batches_over_an_index_of_several_shards_find_the_same_people(gallery, monkeypatch):
     monkeypatch.setattr("index.search.sizing.EXACT_BELOW", 1000)
     monkeypatch.setattr(grouping, "_MOST_FACES_AT_ONCE", 300)
+    monkeypatch.setattr("index.tables.mapped._LEAST_ROWS", 1)
     objects, order = create(gallery, 256), np.random.default_rng(0).permutation(len(VECTORS))
     add(objects, VECTORS[order])
     assert build(objects, shard_size=1000).index == "ivf-pq"

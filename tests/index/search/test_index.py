@@ -1,4 +1,6 @@
 import shutil
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -14,12 +16,14 @@ from benchmarks.synthetic import Faces
 from index.objects.opening import open_objects
 from index.search import quantizer
 from index.search import searcher as searcher_module
+from index.search.fetching import stored_faces
 from index.search.filters import Filter
 from index.search.searcher import Searcher
 from index.search.shard import OpenShard, records_of, vectors_in
 from index.search.shard_set import ShardSet
 from index.search.terms import rows_passing, terms_of
 from index.tables.job import Job
+from index.tables.keys import key_of, keys_of
 from index.text import composed
 from schemas.errors import GalleryError
 from schemas.log import Change
@@ -95,6 +99,38 @@ def test_a_later_release_shares_the_shards_that_it_kept(copy):
     queries = np.vstack([VECTORS[:50], new[:50]])
     assert later.search(queries, 3, 0.01) == searcher(copy).search(queries, 3, 0.01)
     assert [each.search(queries[:1], 1, 0.01)[0].hits[0].score > 0.999 for each in (earlier, later)] == [True, False]
+
+
+def test_a_worker_with_little_room_reads_new_codes_only_at_its_first_search(copy, monkeypatch):
+    """By then it has freed the release before."""
+    earlier = searcher(copy)
+    build(copy, full=True, shard_size=SIZE // 2)
+    monkeypatch.setattr("index.memory.in_use", lambda: 1)
+    with mock.patch("faiss.read_index", wraps=faiss.read_index) as reading:
+
+        def codes_read():
+            return sum(call.args[0].endswith(".codes") for call in reading.call_args_list)
+
+        later, old_shards = Searcher(view_of(copy), earlier=earlier), weakref.ref(earlier._shards._shards[0])
+        del earlier
+        assert (codes_read(), old_shards()) == (0, None)
+        with ThreadPoolExecutor(4) as threads:
+            answers = list(threads.map(lambda _: later.search(PROBES[:20], 3, 0.01), range(4)))
+        assert codes_read() == len(later.release.shards)
+    assert answers == [searcher(copy).search(PROBES[:20], 3, 0.01)] * 4
+
+
+def test_stored_faces_are_fetched_by_id_from_shards_and_tail(copy):
+    new = FACES.block(2, 8)[1]
+    add(copy, new, first=SIZE)
+    rows = [*range(0, SIZE, 997), SIZE + 3]
+    ids = view_of(copy).lookup("faces", keys_of(f"/photos/{row}.jpg" for row in rows))["face_id"].to_pylist()
+    remove(copy, ["/photos/0.jpg"])
+    other_face_of_a_photo = f"{key_of('/photos/1.jpg'):016x}{0:016x}"
+    faces, vectors = stored_faces(searcher(copy), [*ids, other_face_of_a_photo])
+    found = [int(Path(photo).stem) for photo in faces["photo"].to_pylist()]
+    assert sorted(found) == rows[1:]
+    assert np.allclose(vectors, np.vstack([VECTORS, new])[found], atol=1e-3)
 
 
 @pytest.mark.parametrize("change", ["growth", "imbalance"])

@@ -1,5 +1,6 @@
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import duckdb
 import numpy as np
@@ -11,12 +12,13 @@ from hypothesis import strategies as st
 
 from index.gallery import importing
 from index.gallery.status import gallery_status
+from index.objects.blobs import scratch_for
 from index.objects.folder import Folder
 from index.objects.opening import open_gallery
-from index.tables import compaction
+from index.tables import compaction, mapped
 from index.tables.draft import Draft
 from index.tables.job import Job
-from index.tables.keys import distinct, keys_of
+from index.tables.keys import distinct, keys_of, places_of
 from index.tables.parquet import read_file
 from index.tables.view import View
 from schemas.errors import GalleryError
@@ -84,6 +86,37 @@ def test_importing_again_changes_only_the_names_that_it_gives_anew(gallery):
 @given(st.lists(st.lists(st.integers(-2, 2) | st.integers(-(2**63), 2**63 - 1)), max_size=3))
 def test_distinct_keys_come_in_order(parts):
     assert distinct(*(np.array(part, np.int64) for part in parts)).tolist() == sorted(set().union(*parts))
+
+
+@given(st.sets(st.integers(0, 20)), st.lists(st.integers(0, 20)))
+def test_the_places_of_keys_are_those_that_a_pass_finds(keys, stored):
+    ordered = np.array(sorted(stored), np.int64)
+    expected = [place for place, key in enumerate(ordered) if key in keys]
+    assert places_of(np.array(sorted(keys), np.int64), ordered).tolist() == expected
+
+
+def test_a_file_that_is_looked_in_again_and_again_is_copied_and_gives_the_same_rows(place, monkeypatch):
+    def look_up(view):
+        with mock.patch.object(mapped, "read_file", wraps=read_file) as reading:
+            rows = view.lookup("photos", keys).sort_by("key")
+        return rows, sum(call.args[1].table == "photos" for call in reading.call_args_list)
+
+    monkeypatch.setattr(mapped, "_LEAST_ROWS", 1000)
+    monkeypatch.setattr("index.tables.parquet._READ_BYTES", 1)  # so that a copy has several parts
+    add(objects := create(place), random_vectors(9000))
+    remove(objects, ["/photos/3.jpg"])
+    keys, copies = keys_of(f"/photos/{row}.jpg" for row in range(0, 12_000, 3)), mapped.MappedFiles(objects, "job")
+    expected, _ = look_up(view_of(objects))
+    assert len(expected) == 2999
+    with mock.patch("shutil.disk_usage", return_value=mock.Mock(free=0)):
+        assert [look_up(view_of(objects).through(copies)) for _ in range(4)] == [(expected, 1)] * 4
+    assert [look_up(view_of(objects).through(copies)) for _ in range(2)] == [(expected, 1), (expected, 0)]
+    assert not any(scratch_for(objects, "job").iterdir())
+
+    with Job(objects) as job:
+        compaction.merge(job, job.head.table("photos"))
+    assert look_up(view_of(objects).through(copies)) == (expected, 1)
+    assert not copies._copies
 
 
 def test_a_stretch_reads_exactly_its_rows(gallery):
