@@ -4,6 +4,7 @@ import importlib
 import logging
 import math
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
@@ -18,6 +19,7 @@ from workers.models.gallery_pack import missing_regions
 from workers.progress import progress
 
 _TAIL_VALUES = 1 << 28  # of vectors. A tail this long is indexed in any gallery, and at twice this the writer waits
+_CALIBRATION_SECONDS = 30  # at least, between two within a run. A young gallery doubles every few seconds
 
 logger = logging.getLogger(__name__)
 
@@ -60,6 +62,7 @@ class Upkeep:
         self._job, self._settings, self._indexes = job, settings, index
         self._max_tail = settings.max_tail if index else math.inf
         self._indexing, self._merging = _Beside(), _Beside()
+        self._next_calibration = -math.inf
 
     def prepare(self) -> None:
         """Load what the end of the run will need, while the actors start."""
@@ -70,7 +73,9 @@ class Upkeep:
     def in_mid_run(self) -> None:
         """Merging and indexing run beside the writer, which waits only if the tail outgrows its bound."""
         job = self._job
-        self._recalibrate(finished=False)
+        if time.monotonic() >= self._next_calibration:
+            self._recalibrate(finished=False)
+            self._next_calibration = time.monotonic() + _CALIBRATION_SECONDS
         if self._merging.is_idle():
             job.catch_up()
             if crowded(job.head, large_too=self._indexes):
