@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -29,18 +30,32 @@ _FEW = 8  # at most one for so many seeds
 _MOSTLY_NEW = 0.25  # a cluster with over this share of new faces is searched for again, by its template
 
 
+class Seeds(NamedTuple):
+    """Some faces that are to be grouped, with their neighbours. Finding those does not depend on who is who."""
+
+    faces: pa.Table  # HITS columns
+    vectors: Floats
+    pairs: Pairs
+    near: Filter  # that the pairs were searched with
+
+    @classmethod
+    def of(cls, searcher: Searcher, faces: pa.Table, vectors: Floats, in_all: int) -> Self:
+        """`in_all` counts the seeds of all batches of this run."""
+        near = scanning(searcher.snapshot, in_all, Bars(searcher.snapshot).least_score)
+        return cls(faces, vectors, neighbours_of(searcher, faces, vectors, near), near)
+
+
 class Batch:
     """Clusters some faces, the seeds, together with the stored groups and the ungrouped faces that lie near them.
 
     Each template is summed from its faces' vectors when it is needed, so none outlives an erasure.
     """
 
-    def __init__(self, view: View, searcher: Searcher, run: MapFunction, new_faces: int) -> None:
-        """`searcher` has the same faces as `view`. `new_faces` counts the seeds of all batches of this run."""
+    def __init__(self, view: View, searcher: Searcher, run: MapFunction) -> None:
+        """`searcher` has the same faces as `view`."""
         self.roll = Roll(view)
         self._searcher, self._run = searcher, run
         self._bars = Bars(view.snapshot)
-        self._near = scanning(view.snapshot, new_faces, self._bars.least_score)
         self._clusters = Clusters(self._bars, view.snapshot.recipe.dimension)
         self._cluster_of: dict[Member, int] = {}  # in the order of the roll
         self._faces: list[str] = []  # one of each cluster, as it was added
@@ -54,11 +69,11 @@ class Batch:
         """A rejected face is in a person only by its identity."""
         self._wanted.update(self._members(faces.filter(~nulls(faces, "identity"))))
 
-    def group(self, faces: pa.Table, vectors: Floats, afresh: bool = False) -> None:
-        """`faces` has the seeds' HITS columns. With `afresh`, those that no user has named leave their groups first."""
+    def group(self, given: Seeds, afresh: bool = False) -> None:
+        """With `afresh`, the seeds that no user has named leave their groups first."""
+        faces, vectors, pairs, near = given
         if not len(faces):
             return
-        pairs = neighbours_of(self._searcher, faces, vectors, self._near)
         self._leads.append(leads_among(self.roll.view.snapshot, faces, pairs))
         if not afresh:
             faces, vectors, pairs = self._unsettled(faces, vectors, pairs)
@@ -79,7 +94,7 @@ class Batch:
         self._add_clusters([seed.face_id for seed in seeds], vectors)
         numbers = np.array([self._cluster_of[seed] for seed in seeds], np.int64)
         self._merge(numbers, pairs)
-        self._search_templates(numbers)
+        self._search_templates(numbers, near)
         self._keep_names_with_their_groups()
 
     def edit(self) -> Edit:
@@ -159,7 +174,7 @@ class Batch:
         self._add_clusters()
         self._clusters.merge(asked[pairs.asked], np.array([self._cluster_of[each] for each in found], np.int64))
 
-    def _search_templates(self, seeds: Ints) -> None:
+    def _search_templates(self, seeds: Ints, near: Filter) -> None:
         """Search past each new cluster's own faces, which may have been all of their nearest neighbours.
 
         A template also lies nearer to its person's other faces than most faces do, and so finds what they missed.
@@ -171,12 +186,12 @@ class Batch:
         roots = distinct(clusters.roots[seeds])
         roots = roots[new[roots] > _MOSTLY_NEW * faces[roots]]
         sizes = clusters.sizes[roots]
-        self._search_around(roots[sizes > 1], faces, self._near)
+        self._search_around(roots[sizes > 1], faces, near)
         # Where few faces are left alone or in pairs, they were likely missed, and can afford a far wider search.
         for small in (roots[sizes == 1], roots[sizes == 2]):
             if 0 < _FEW * len(small) <= len(seeds):
-                lists = self._near.most_lists * len(seeds) / (_FEW * len(small))
-                self._search_around(small, faces, replace(self._near, most_lists=2 * lists))
+                lists = near.most_lists * len(seeds) / (_FEW * len(small))
+                self._search_around(small, faces, replace(near, most_lists=2 * lists))
 
     def _search_around(self, roots: Ints, faces: np.ndarray, only: Filter) -> None:
         """Merge these clusters with what their templates find. `faces` counts the members of every cluster."""

@@ -2,7 +2,9 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -10,12 +12,13 @@ import pyarrow as pa
 from index.build.planning import awaiting_templates
 from index.build.release import build_release
 from index.parallel import MapFunction
-from index.people.batch import Batch
+from index.people.batch import Batch, Seeds
 from index.people.look_alikes import measure_look_alikes
 from index.people.roll import stored_people
 from index.people.settling import settle_labels
 from index.search.fetching import stored_faces
 from index.search.searcher import Searcher
+from index.search.shard_set import numpy_on_one_thread
 from index.search.sizing import EXACT_BELOW
 from index.search.upkeep import upkeep_searcher
 from index.tables.compaction import compact
@@ -32,25 +35,35 @@ _MOST_EXACT_PAIRS = 500_000_000  # of a new face and a face of the tail; past th
 COLUMNS = ["face_id", "identity", "copies", "rejected", "copy_of", "embedding"]
 
 
+class _New(NamedTuple):
+    """A batch of rows of the face table."""
+
+    seeds: Seeds
+    rejected: pa.Table
+
+    @classmethod
+    def of(cls, searcher: Searcher, faces: pa.Table, in_all: int) -> Self:
+        seeds = Seeds.of(searcher, *searchable_among(faces, searcher.snapshot), in_all)
+        return cls(seeds, faces.filter(~nulls(faces, "rejected")))
+
+
 class Grouper:
     """Each method returns how many faces it has grouped. A batch that conflicts with another job is done again."""
 
     def __init__(self, job: Job, run: MapFunction, advance: Callable[[int], None] = lambda _: None) -> None:
         self._job, self._run, self._advance = job, run, advance
-        self._searcher: Searcher | None = None
+        self._searcher: Searcher | None = None  # it stays true through this grouper's commits, which change no face
+        self._commits_of_others = 0  # when `_searcher` was opened
         self._mapped = MappedFiles(job.objects, job.id)
-        self._own_version = 0  # up to this commit, only this grouper has changed the gallery since `_searcher` opened
 
     def group_new(self) -> int:
         """Group the faces that were stored or relabelled since the last grouping."""
         settle_labels(self._job)
-        head = self._job.head
+        head, grouped = self._job.head, 0
         if new := head.rows_since(head.grouped.covers):
             self._index_if_quicker(new)
-        grouped = 0
         while serials := next_serials(self._view().snapshot, self._job.head.grouped.covers, head.next_serial):
-            faces = self._job.view.faces_from(serials, COLUMNS)
-            grouped += self._commit(faces, new, serials.stop) or 0
+            grouped += self._group_until_disturbed(serials, head.next_serial, new)
         self._searcher, self._mapped = None, MappedFiles(self._job.objects, self._job.id)  # frees memory and disk
         measure_look_alikes(self._job, self._run)  # first, since the index is tuned for the threshold
         if awaiting_templates(self._view().snapshot):
@@ -67,7 +80,7 @@ class Grouper:
         while serials := next_serials(self._view().snapshot, done, head.next_serial):
             faces = self._job.view.faces_from(serials, COLUMNS)
             has_none = stored_people(self._job.view.through(self._mapped), faces["face_id"]) == 0
-            if self._commit(faces.filter(has_none), head.faces) is not None:
+            if self._commit(_New.of(self._opened(), faces.filter(has_none), head.faces)):
                 done = serials.stop
         grouped = 0
         for people in key_ranges(1 + (head.faces + head.copies) // faces_at_once(head)):
@@ -78,50 +91,73 @@ class Grouper:
         """Look for the people of some faces that have been taken out of theirs."""
         return self._regroup(lambda _: faces, len(faces))
 
+    def _group_until_disturbed(self, serials: range, until: int, in_all: int) -> int:
+        """Group batch after batch from these serials on, until another job has committed.
+
+        While one batch is clustered, the next is read and searched for. Another job's commit wastes that work, so it
+        begins only once a batch has passed undisturbed.
+        """
+
+        def prepared(view: View, serials: range) -> _New:
+            return _New.of(searcher, view.faces_from(serials, COLUMNS), in_all)
+
+        searcher, grouped = self._opened(), 0
+        ahead: _New | None = None
+        with numpy_on_one_thread(), ThreadPoolExecutor(1) as thread:
+            while serials and self._searcher is searcher:
+                view = self._job.view
+                new, later = ahead or prepared(view, serials), next_serials(view.snapshot, serials.stop, until)
+                coming = thread.submit(prepared, view, later) if later and grouped else None
+                if not self._commit(new, serials.stop):
+                    break
+                grouped += len(new.seeds.faces)
+                ahead, serials = coming.result() if coming else None, later
+                self._view()
+        return grouped
+
     def _regroup(self, faces_in: Callable[[View], Sequence[str]], in_all: int) -> int:
         while True:
             view = self._view()
-            batch = self._batch(in_all)
-            faces, vectors = stored_faces(self._opened(), faces_in(view), self._run)
-            batch.group(faces, vectors, afresh=True)
+            searcher, batch = self._opened(), self._batch()
+            faces, vectors = stored_faces(searcher, faces_in(view), self._run)
+            batch.group(Seeds.of(searcher, faces, vectors, in_all), afresh=True)
             if self._landed(batch, len(faces)):
                 return len(faces)
 
-    def _commit(self, faces: pa.Table, in_all: int, covers: int = 0) -> int | None:
-        """Group these rows of the face table. None if that conflicted."""
-        batch = self._batch(in_all)
-        seeds, vectors = searchable_among(faces, self._job.head)
-        batch.add_unsearchable(faces.filter(~nulls(faces, "rejected")))
-        batch.group(seeds, vectors)
-        return len(seeds) if self._landed(batch, len(seeds), covers) else None
+    def _commit(self, new: _New, covers: int = 0) -> bool:
+        """False if the batch conflicted."""
+        batch = self._batch()
+        batch.add_unsearchable(new.rejected)
+        batch.group(new.seeds)
+        return self._landed(batch, len(new.seeds.faces), covers)
 
-    def _batch(self, in_all: int) -> Batch:
-        return Batch(self._job.view.through(self._mapped), self._opened(), self._run, in_all)
+    def _batch(self) -> Batch:
+        return Batch(self._job.view.through(self._mapped), self._opened(), self._run)
 
     def _landed(self, batch: Batch, faces: int, covers: int = 0) -> bool:
-        job, before = self._job, self._job.view.snapshot.version
-        if not job.commit_grouping(batch.edit(), covers):
+        if not self._job.commit_grouping(batch.edit(), covers):
             return False
-        if job.head.version <= before + 1:
-            self._own_version = job.head.version
-        compact(job, run=self._run)
+        compact(self._job, run=self._run)
         self._advance(faces)
         return True
 
     def _view(self) -> View:
+        """Move on to the newest snapshot."""
         self._job.refresh()
-        if self._job.head.version != self._own_version:
+        if self._job.commits_of_others != self._commits_of_others:
             self._searcher = None
         return self._job.view
 
     def _opened(self) -> Searcher:
         if self._searcher is None:
             self._searcher = upkeep_searcher(self._job.view, self._run)
+            self._commits_of_others = self._job.commits_of_others
         return self._searcher
 
     def _index_if_quicker(self, new_faces: int) -> None:
         head = self._view().snapshot
         if head.faces >= EXACT_BELOW and new_faces * head.tail > _MOST_EXACT_PAIRS:
+            self._searcher = None
             build_release(self._job, self._run)
 
 

@@ -59,6 +59,8 @@ def nearest_pairs(searcher: Searcher, vectors: Floats, k: int, only: Filter) -> 
 
 def neighbours_of(searcher: Searcher, faces: pa.Table, vectors: Floats, only: Filter) -> Pairs:
     """Pair each of these stored faces with the other faces nearest to it."""
+    if not len(faces):
+        return Pairs(np.empty(0, np.int64), faces.select(["face_id", "identity"]), *np.empty((2, 0), np.float32))
     # Thousands of near-identical vectors would each scan all the others. So only the leader of such a set is searched
     # for, and its followers are paired with the leader.
     leaders = _leaders(vectors, 1 - COPY_DISTANCE_ALONE * stranger_distance(searcher.snapshot))

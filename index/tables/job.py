@@ -32,6 +32,7 @@ class Job:
         self._log = Log(objects)
         self.head = self._log.require()
         self.view = View(objects, self.head)
+        self.commits_of_others = 0  # that `head` has passed
         self._fingerprint = self.head.fingerprint
         self._foreign_files: list[TableFile] = []  # other jobs' edits since `view`, not yet read
         self._foreign_keys: Ints = np.empty(0, np.int64)  # sorted; from those edits, once read
@@ -132,6 +133,7 @@ class Job:
         edits = (commit.change for commit in commits if not commit.change.rewrites)
         self._foreign_files += [file for edit in edits for file in edit.added if file.table != "links"]
         self.head = self.head.after(commits)
+        self.commits_of_others += len(commits)
 
     def _conflict_free(self, segments: Sequence[Segment]) -> list[bool]:
         """Whether each segment is free of conflicts, with other jobs' commits and with this job's earlier segments."""

@@ -17,7 +17,7 @@ from index.tables.directory import Directory
 from index.tables.job import Job
 from index.tables.parquet import serials_in
 from tests.command import exported, result
-from tests.galleries import add, build, create, rows_of, searcher, vector_file, view_of
+from tests.galleries import add, build, create, live, remove, rows_of, searcher, vector_file, view_of
 from tests.index.matching.test_poor_faces import fogged
 from tests.people import group, partition, people_of
 
@@ -71,6 +71,22 @@ def test_batches_over_an_index_of_several_shards_find_the_same_people(gallery, m
         Grouper(job, map, batches.append).group_new()
     assert (sum(batches), max(batches) < 450) == (len(VECTORS), True)
     assert scores(PEOPLE[order], by_row(objects, len(VECTORS)))["pairwise F"] > 0.97
+
+
+@pytest.mark.parametrize("at_batch", [1, 3])
+def test_faces_that_go_while_their_batch_is_searched_for_join_nobody(gallery, monkeypatch, at_batch):
+    def advance(faces):
+        batches.append(faces)
+        if len(batches) == at_batch:
+            remove(objects, gone)
+
+    monkeypatch.setattr(grouping, "_MOST_FACES_AT_ONCE", 200)
+    add(objects := create(gallery, 256), VECTORS[:1200])
+    batches, gone = [], [f"/photos/{row}.jpg" for row in range(200 * at_batch + 20, 200 * at_batch + 60)]
+    with Job(objects) as job:
+        Grouper(job, map, advance).group_new()
+    assert sum(batches) == 1200 - len(gone)
+    assert live(objects, "members", "face_id") == live(objects, "faces", "face_id")
 
 
 def test_a_person_with_hundreds_of_photos_in_bursts_is_one_person(gallery):
