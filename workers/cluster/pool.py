@@ -1,7 +1,6 @@
 """Long-lived Ray actors over a plain class, lent to one caller at a time."""
 
 import logging
-import os
 import queue
 import threading
 import time
@@ -12,7 +11,7 @@ import ray
 from ray.exceptions import GetTimeoutError, OutOfMemoryError, RayActorError
 
 from schemas.errors import ActorLostError, ClusterError, GpuError
-from workers.cluster.runtime import result_of
+from workers.cluster.runtime import end_this_actor, result_of
 
 _START_SECONDS = 900  # to be placed on a node, download a pack and load it
 _START_ATTEMPTS = 3
@@ -61,7 +60,7 @@ class _Host:
     def _end_when_idle(self) -> None:
         while (left := self._used + IDLE_SECONDS - time.monotonic()) > 0:
             time.sleep(left)
-        os._exit(0)
+        end_this_actor()
 
 
 _RemoteHost: Any = ray.remote(_Host)

@@ -110,6 +110,11 @@ def private_head() -> Iterator[None]:
             setattr(Node, name, method)
 
 
+def end_this_actor() -> None:
+    """From any of its threads. If its process simply exited, Ray would report a crash to the user."""
+    ray.kill(ray.get_runtime_context().current_actor)
+
+
 def _warn(data: dict[str, Any], ignore_prefix: bool) -> None:
     """Ray would print its reports of lost nodes and workers, pages long, on standard output."""
     for message in data["lines"]:

@@ -5,7 +5,6 @@ with its own snapshot, and sessions share the shards that they have in common.
 """
 
 import hashlib
-import os
 import threading
 import time
 import uuid
@@ -103,7 +102,7 @@ class _NodeShards:
                 for name in [name for name, session in list(self._sessions.items()) if session.heard < cutoff]:
                     self._sessions.pop(name, None)
                 if self._heard < cutoff:
-                    os._exit(0)
+                    runtime.end_this_actor()
 
 
 _RemoteShards: Any = ray.remote(_NodeShards)

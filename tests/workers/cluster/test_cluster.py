@@ -1,10 +1,14 @@
 """A Ray cluster of several nodes, joined by RAY_ADDRESS."""
 
 import os
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import ray
 from ray.cluster_utils import Cluster
@@ -21,7 +25,7 @@ from tests.photos import folder_of_people
 from workers.cluster.mapping import cluster_map
 from workers.cluster.placement import gpu_shares, own_device, places_for
 from workers.cluster.pool import ActorPool
-from workers.cluster.runtime import connected, private_head
+from workers.cluster.runtime import connected, end_this_actor, private_head
 from workers.ingest.actors import RayActors
 from workers.ingest.batches import Backlog
 from workers.service.session import open_searcher
@@ -181,3 +185,23 @@ class TestWithALogicalGpu:
             add_gpu_node()
             seen = set()
             servers.wait_until(lambda: seen.add(pool.call("pid", timeout=60)) or len(seen) == 4)
+
+
+def test_an_idle_actor_ends_itself_with_no_report_of_a_crash(cluster, caplog):
+    @ray.remote(num_cpus=0)
+    class Idle:
+        def end(self, how):
+            threading.Timer(0.2, how).start()
+            return os.getpid()
+
+    def end(how):
+        actor = Idle.remote()
+        process = ray.get(actor.end.remote(how))
+        servers.wait_until(lambda: not psutil.pid_exists(process))
+
+    with connected():
+        end(end_this_actor)
+        time.sleep(2)
+        assert "A worker died" not in caplog.text
+        end(partial(os._exit, 0))  # which shows that such a report would have been seen
+        servers.wait_until(lambda: "A worker died" in caplog.text)
