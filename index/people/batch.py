@@ -26,7 +26,7 @@ from schemas.tables import LEADS, Lead
 
 SAMPLE = 64  # faces of a stored group that make its template
 _MOST_FETCHED = 4096  # faces around a template
-_FEW = 8  # at most one for so many seeds
+FEW = 8  # lone faces are few if there is at most one among so many faces
 _MOSTLY_NEW = 0.25  # a cluster with over this share of new faces is searched for again, by its template
 
 
@@ -39,9 +39,9 @@ class Seeds(NamedTuple):
     near: Filter  # that the pairs were searched with
 
     @classmethod
-    def of(cls, searcher: Searcher, faces: pa.Table, vectors: Floats, in_all: int) -> Self:
-        """`in_all` counts the seeds of all batches of this run."""
-        near = scanning(searcher.snapshot, in_all, Bars(searcher.snapshot).least_score)
+    def of(cls, searcher: Searcher, faces: pa.Table, vectors: Floats, lists: float) -> Self:
+        """Search so many of the index's lists for each face."""
+        near = scanning(searcher.snapshot, lists, Bars(searcher.snapshot).least_score)
         return cls(faces, vectors, neighbours_of(searcher, faces, vectors, near), near)
 
 
@@ -189,8 +189,8 @@ class Batch:
         self._search_around(roots[sizes > 1], faces, near)
         # Where few faces are left alone or in pairs, they were likely missed, and can afford a far wider search.
         for small in (roots[sizes == 1], roots[sizes == 2]):
-            if 0 < _FEW * len(small) <= len(seeds):
-                lists = near.most_lists * len(seeds) / (_FEW * len(small))
+            if 0 < FEW * len(small) <= len(seeds):
+                lists = near.most_lists * len(seeds) / (FEW * len(small))
                 self._search_around(small, faces, replace(near, most_lists=2 * lists))
 
     def _search_around(self, roots: Ints, faces: np.ndarray, only: Filter) -> None:

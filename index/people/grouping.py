@@ -12,8 +12,9 @@ import pyarrow as pa
 from index.build.planning import awaiting_templates
 from index.build.release import build_release
 from index.parallel import MapFunction
-from index.people.batch import Batch, Seeds
+from index.people.batch import FEW, Batch, Seeds
 from index.people.look_alikes import measure_look_alikes
+from index.people.neighbours import LEAST_LISTS, lists_to_scan
 from index.people.roll import stored_people
 from index.people.settling import settle_labels
 from index.search.fetching import stored_faces
@@ -25,13 +26,15 @@ from index.tables.compaction import compact
 from index.tables.job import Job
 from index.tables.keys import key_ranges
 from index.tables.mapped import MappedFiles
-from index.tables.parquet import kept, nulls, vectors_of
+from index.tables.parquet import ints, kept, nulls, vectors_of
 from index.tables.view import View
 from schemas.arrays import Floats
 from schemas.log import Snapshot
+from schemas.tables import MEMBERS
 
 _VALUES_AT_ONCE, _MOST_FACES_AT_ONCE = 1 << 25, 1 << 17
 _MOST_EXACT_PAIRS = 500_000_000  # of a new face and a face of the tail; past this, indexing the tail first is quicker
+_WORTH_A_BUILD = 0.02  # share of the templates that belong with another
 COLUMNS = ["face_id", "identity", "copies", "rejected", "copy_of", "embedding"]
 
 
@@ -43,7 +46,9 @@ class _New(NamedTuple):
 
     @classmethod
     def of(cls, searcher: Searcher, faces: pa.Table, in_all: int) -> Self:
-        seeds = Seeds.of(searcher, *searchable_among(faces, searcher.snapshot), in_all)
+        seeds = Seeds.of(
+            searcher, *searchable_among(faces, searcher.snapshot), lists_to_scan(searcher.snapshot, in_all)
+        )
         return cls(seeds, faces.filter(~nulls(faces, "rejected")))
 
 
@@ -64,10 +69,10 @@ class Grouper:
             self._index_if_quicker(new)
         while serials := next_serials(self._view().snapshot, self._job.head.grouped.covers, head.next_serial):
             grouped += self._group_until_disturbed(serials, head.next_serial, new)
-        self._searcher, self._mapped = None, MappedFiles(self._job.objects, self._job.id)  # frees memory and disk
+        self._let_go()
         measure_look_alikes(self._job, self._run)  # first, since the index is tuned for the threshold
         if awaiting_templates(self._view().snapshot):
-            build_release(self._job, self._run)
+            self._index_people()
         return grouped
 
     def group_all(self) -> int:
@@ -90,6 +95,16 @@ class Grouper:
     def regroup(self, faces: Sequence[str]) -> int:
         """Look for the people of some faces that have been taken out of theirs."""
         return self._regroup(lambda _: faces, len(faces))
+
+    def _index_people(self) -> None:
+        """Lay the index out by people. If much of the gallery was new, use that index to finish its groups."""
+        if not build_release(self._job, self._run).retrained:
+            return
+        joined = self._place_lone_faces()
+        self._let_go()
+        release = self._view().snapshot.release
+        if joined > _WORTH_A_BUILD * sum(shard.templates for shard in release.shards):
+            build_release(self._job, self._run, full=True, shard_size=release.shard_size)
 
     def _group_until_disturbed(self, serials: range, until: int, in_all: int) -> int:
         """Group batch after batch from these serials on, until another job has committed.
@@ -118,11 +133,32 @@ class Grouper:
     def _regroup(self, faces_in: Callable[[View], Sequence[str]], in_all: int) -> int:
         while True:
             view = self._view()
-            searcher, batch = self._opened(), self._batch()
-            faces, vectors = stored_faces(searcher, faces_in(view), self._run)
-            batch.group(Seeds.of(searcher, faces, vectors, in_all), afresh=True)
-            if self._landed(batch, len(faces)):
-                return len(faces)
+            seeds, batch = self._stored(faces_in(view), lists_to_scan(view.snapshot, in_all)), self._batch()
+            batch.group(seeds, afresh=True)
+            if self._landed(batch, len(seeds.faces)):
+                return len(seeds.faces)
+
+    def _place_lone_faces(self) -> int:
+        """Search again for the faces that are alone, if they are few. Returns how many people have joined others.
+
+        The larger a gallery is, the smaller the share of it that each face's first search has seen. An index of people
+        takes a fraction of the work for the same share, so this scans as many lists in all as those searches did.
+        """
+        joined, head = 0, self._job.head
+        for people in key_ranges(1 + head.faces // (FEW * faces_at_once(head))):
+            while True:
+                alone, faces = _lone_faces(people, self._view())
+                if not alone or FEW * len(alone) > faces:
+                    break
+                batch = self._batch()
+                batch.group(self._stored(alone, LEAST_LISTS * faces / len(alone)))
+                if self._landed(batch, 0):
+                    joined += len(batch.roll.successors)
+                    break
+        return joined
+
+    def _stored(self, faces: Sequence[str], lists: float) -> Seeds:
+        return Seeds.of(self._opened(), *stored_faces(self._opened(), faces, self._run), lists)
 
     def _commit(self, new: _New, covers: int = 0) -> bool:
         """False if the batch conflicted."""
@@ -154,10 +190,14 @@ class Grouper:
             self._commits_of_others = self._job.commits_of_others
         return self._searcher
 
+    def _let_go(self) -> None:
+        """Free the memory and the disk that batches have used, as before a build."""
+        self._searcher, self._mapped = None, MappedFiles(self._job.objects, self._job.id)
+
     def _index_if_quicker(self, new_faces: int) -> None:
         head = self._view().snapshot
         if head.faces >= EXACT_BELOW and new_faces * head.tail > _MOST_EXACT_PAIRS:
-            self._searcher = None
+            self._let_go()
             build_release(self._job, self._run)
 
 
@@ -188,5 +228,16 @@ def searchable_among(faces: pa.Table, snapshot: Snapshot) -> tuple[pa.Table, Flo
 
 
 def _faces_of(people: range, view: View) -> list[str]:
+    return list(_rosters(people, view)["face_id"].to_pylist())
+
+
+def _lone_faces(people: range, view: View) -> tuple[list[str], int]:
+    """The faces of those of the people who have only one, and how many faces all of them have."""
+    rosters = _rosters(people, view)
+    _, rows, sizes = np.unique(ints(rosters, "key"), return_index=True, return_counts=True)
+    return rosters["face_id"].take(rows[sizes == 1]).to_pylist(), len(rosters)
+
+
+def _rosters(people: range, view: View) -> pa.Table:
     files = view.snapshot.table("rosters")
-    return list(view.between(files, people, ["face_id"])["face_id"].to_pylist()) if files else []
+    return view.between(files, people, ["face_id"]) if files else MEMBERS.empty_table()

@@ -17,7 +17,7 @@ from schemas.log import Snapshot
 from schemas.tables import LEADS, Lead, table_of
 
 NEIGHBOURS = 8
-_LEAST_LISTS = 32  # scanned for each face when the whole gallery is new; a pair can be found from either side
+LEAST_LISTS = 32  # scanned for each face when the whole gallery is new; a pair can be found from either side
 _MORE_LISTS = 0.3  # a tenth as many new faces scan 10 ** 0.3 times as many lists each
 _LARGE_SET = 64  # a larger set of near-identical vectors is found by hashing instead of searching
 _HASHINGS, _HASH_BITS = 4, 20
@@ -41,9 +41,13 @@ class Pairs(NamedTuple):
         return Pairs(self.asked[wanted], self.found.filter(wanted), self.scores[wanted], self.penalties[wanted])
 
 
-def scanning(snapshot: Snapshot, new_faces: int, least_score: float = 1) -> Filter:
-    """The filter for finding copies, rivals and the faces that reach `least_score`, for this many new faces in all."""
-    lists = _LEAST_LISTS * max(1, snapshot.faces / max(1, new_faces)) ** _MORE_LISTS
+def lists_to_scan(snapshot: Snapshot, new_faces: int) -> float:
+    """How many lists are scanned for each of so many new faces."""
+    return float(LEAST_LISTS * max(1, snapshot.faces / max(1, new_faces)) ** _MORE_LISTS)
+
+
+def scanning(snapshot: Snapshot, lists: float, least_score: float = 1) -> Filter:
+    """The filter for finding copies, rivals and the faces that reach `least_score`, within so many lists."""
     least = min(least_score, _copy_score(snapshot), threshold_for(snapshot, _RIVAL_RATE, snapshot.faces).threshold)
     return Filter(least_score=least, most_lists=round(lists))
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 from index.matching.matcher import Matcher
 from index.parallel import MapFunction, in_parts
 from index.people.grouping import COLUMNS, next_serials, searchable_among
-from index.people.neighbours import leads_among, neighbours_of, scanning
+from index.people.neighbours import leads_among, lists_to_scan, neighbours_of, scanning
 from index.search.upkeep import upkeep_searcher
 from index.tables.job import Job
 from index.tables.keys import among, distinct, key_ranges
@@ -107,7 +107,8 @@ def _store_missing_leads(job: Job, run: MapFunction, since: int, until: int) -> 
     """Find the neighbours of the faces that grouping has not seen, as when it is off."""
     view = job.view
     if ranges := list(_ranges(view.snapshot, since, until)):
-        searcher, close = upkeep_searcher(view, run), scanning(view.snapshot, view.snapshot.rows_since(since))
+        searcher = upkeep_searcher(view, run)
+        close = scanning(view.snapshot, lists_to_scan(view.snapshot, view.snapshot.rows_since(since)))
         for serials in ranges:
             faces, vectors = searchable_among(view.faces_from(serials, COLUMNS), view.snapshot)
             if len(faces):

@@ -73,6 +73,28 @@ def test_batches_over_an_index_of_several_shards_find_the_same_people(gallery, m
     assert scores(PEOPLE[order], by_row(objects, len(VECTORS)))["pairwise F"] > 0.97
 
 
+def test_faces_that_a_narrow_first_search_left_alone_find_their_people_in_the_index_of_people(gallery, monkeypatch):
+    def lone_faces():
+        return sum(size == 1 for size in Counter(by_row(objects, len(VECTORS))).values())
+
+    def placing(grouper, real=Grouper._place_lone_faces):
+        alone_at_first.append(lone_faces())
+        return real(grouper)
+
+    monkeypatch.setattr("index.search.sizing.EXACT_BELOW", 1000)
+    monkeypatch.setattr(grouping, "lists_to_scan", lambda *_: 2)  # as small a share as 32 lists are of a large index
+    monkeypatch.setattr("index.people.batch.Batch._search_templates", lambda *_: None)
+    monkeypatch.setattr(Grouper, "_place_lone_faces", placing)
+    add(objects := create(gallery, 256), VECTORS)
+    build(objects)
+    alone_at_first = []
+    assert group(objects) == len(VECTORS)
+    assert alone_at_first[0] > 20 + 5 * lone_faces()
+    assert scores(PEOPLE, by_row(objects, len(VECTORS)))["pairwise precision"] > 0.995
+    (shard,) = view_of(objects).snapshot.release.shards
+    assert shard.templates == pytest.approx(len(partition(objects)), abs=5)
+
+
 @pytest.mark.parametrize("at_batch", [1, 3])
 def test_faces_that_go_while_their_batch_is_searched_for_join_nobody(gallery, monkeypatch, at_batch):
     def advance(faces):
