@@ -1,5 +1,6 @@
 """Grouping a gallery's new faces, or all of its faces again, a batch and a commit at a time."""
 
+import logging
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -29,6 +30,7 @@ from index.tables.mapped import MappedFiles
 from index.tables.parquet import ints, kept, nulls, vectors_of
 from index.tables.view import View
 from schemas.arrays import Floats
+from schemas.errors import DiskFullError
 from schemas.log import Snapshot
 from schemas.tables import MEMBERS
 
@@ -36,6 +38,8 @@ _VALUES_AT_ONCE, _MOST_FACES_AT_ONCE = 1 << 25, 1 << 17
 _MOST_EXACT_PAIRS = 500_000_000  # of a new face and a face of the tail; past this, indexing the tail first is quicker
 _WORTH_A_BUILD = 0.02  # share of the templates that belong with another
 COLUMNS = ["face_id", "identity", "copies", "rejected", "copy_of", "embedding"]
+
+logger = logging.getLogger(__name__)
 
 
 class _New(NamedTuple):
@@ -104,7 +108,13 @@ class Grouper:
         self._let_go()
         release = self._view().snapshot.release
         if joined > _WORTH_A_BUILD * sum(shard.templates for shard in release.shards):
-            build_release(self._job, self._run, full=True, shard_size=release.shard_size)
+            try:
+                build_release(self._job, self._run, full=True, shard_size=release.shard_size)
+            except DiskFullError:  # the index that there is gives the same answers
+                logger.warning(
+                    "The disk has no room for a faster index. For one, run `facedex cleanup --grace 0s` and then "
+                    "`facedex reindex --full`."
+                )
 
     def _group_until_disturbed(self, serials: range, until: int, in_all: int) -> int:
         """Group batch after batch from these serials on, until another job has committed.

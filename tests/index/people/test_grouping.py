@@ -3,6 +3,7 @@
 import shutil
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,12 +11,14 @@ import pytest
 from benchmarks.people import scores, stored
 from benchmarks.synthetic import Faces, unit
 from index.gallery.importing import import_rows
+from index.objects.folder import Folder
 from index.objects.opening import open_objects
 from index.people import grouping
 from index.people.grouping import Grouper
 from index.tables.directory import Directory
 from index.tables.job import Job
 from index.tables.parquet import serials_in
+from schemas.errors import DiskFullError
 from tests.command import exported, result
 from tests.galleries import add, build, create, live, remove, rows_of, searcher, vector_file, view_of
 from tests.index.matching.test_poor_faces import fogged
@@ -73,12 +76,15 @@ def test_batches_over_an_index_of_several_shards_find_the_same_people(gallery, m
     assert scores(PEOPLE[order], by_row(objects, len(VECTORS)))["pairwise F"] > 0.97
 
 
-def test_faces_that_a_narrow_first_search_left_alone_find_their_people_in_the_index_of_people(gallery, monkeypatch):
+@pytest.mark.parametrize("has_room", [True, False])
+def test_faces_that_a_narrow_first_search_left_alone_find_their_people_later(gallery, monkeypatch, caplog, has_room):
     def lone_faces():
         return sum(size == 1 for size in Counter(by_row(objects, len(VECTORS))).values())
 
     def placing(grouper, real=Grouper._place_lone_faces):
         alone_at_first.append(lone_faces())
+        if not has_room:
+            monkeypatch.setattr(Folder, "put_file", mock.Mock(side_effect=DiskFullError("The disk is full.")))
         return real(grouper)
 
     monkeypatch.setattr("index.search.sizing.EXACT_BELOW", 1000)
@@ -92,7 +98,8 @@ def test_faces_that_a_narrow_first_search_left_alone_find_their_people_in_the_in
     assert alone_at_first[0] > 20 + 5 * lone_faces()
     assert scores(PEOPLE, by_row(objects, len(VECTORS)))["pairwise precision"] > 0.995
     (shard,) = view_of(objects).snapshot.release.shards
-    assert shard.templates == pytest.approx(len(partition(objects)), abs=5)
+    assert (shard.templates == pytest.approx(len(partition(objects)), abs=5)) == has_room
+    assert ("reindex --full" in caplog.text) != has_room
 
 
 @pytest.mark.parametrize("at_batch", [1, 3])
