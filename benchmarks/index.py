@@ -3,7 +3,7 @@
     python -m benchmarks.index FOLDER --faces 1000000 [--kind four] [--dimension 512] [--peers] [--real GALLERY]
 
 The vectors are imported with no labels, and facedex groups them. FOLDER keeps the gallery and the exact answers between
-runs; 10M x 512 needs 55 GB there. Half of the timed queries are strangers. Agreement is the share of the others whose
+runs; 10M x 512 needs 75 GB there. Half of the timed queries are strangers. Agreement is the share of the others whose
 first hit is exact search's. Each peer is given the least `nprobe` that reaches facedex's agreement, or 99.5% if that
 is lower. `--real` mixes in the faces of a labelled gallery, turned into the dimension by a random rotation, and makes
 mated probes of one photo of each of its people.
