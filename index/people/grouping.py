@@ -50,9 +50,9 @@ class _New(NamedTuple):
 
     @classmethod
     def of(cls, searcher: Searcher, faces: pa.Table, in_all: int) -> Self:
-        seeds = Seeds.of(
-            searcher, *searchable_among(faces, searcher.snapshot), lists_to_scan(searcher.snapshot, in_all)
-        )
+        """`in_all` counts the new faces of all batches of this run."""
+        searchable, vectors = searchable_among(faces, searcher.snapshot)
+        seeds = Seeds.of(searcher, searchable, vectors, lists_to_scan(searcher.snapshot, in_all))
         return cls(seeds, faces.filter(~nulls(faces, "rejected")))
 
 
@@ -110,7 +110,7 @@ class Grouper:
         if joined > _WORTH_A_BUILD * sum(shard.templates for shard in release.shards):
             try:
                 build_release(self._job, self._run, full=True, shard_size=release.shard_size)
-            except DiskFullError:  # the index that there is gives the same answers
+            except DiskFullError:  # the present index is right, only slower
                 logger.warning(
                     "The disk has no room for a faster index. For one, run `facedex cleanup --grace 0s` and then "
                     "`facedex reindex --full`."
@@ -242,7 +242,7 @@ def _faces_of(people: range, view: View) -> list[str]:
 
 
 def _lone_faces(people: range, view: View) -> tuple[list[str], int]:
-    """The faces of those of the people who have only one, and how many faces all of them have."""
+    """The faces of the people in this range who have only one, and the number of faces in the range."""
     rosters = _rosters(people, view)
     _, rows, sizes = np.unique(ints(rosters, "key"), return_index=True, return_counts=True)
     return rosters["face_id"].take(rows[sizes == 1]).to_pylist(), len(rosters)

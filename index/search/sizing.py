@@ -24,9 +24,10 @@ _USABLE_MEMORY = 0.6  # the rest is for the tail, the networks and the page cach
 # Rates of one AMD EPYC core in `python -m benchmarks.index`: Zen 5 for builds, and Zen 3 for searches of one and ten
 # million faces. They only feed the estimates.
 _BUILD_SECONDS_A_FACE, _BUILD_SECONDS_A_VALUE = 4e-5, 9e-8
-_SECONDS_A_QUERY, _SECONDS_A_BYTE = 2e-5, 1.1e-10  # in each shard, and for each byte of code that is scanned
+_SECONDS_A_QUERY, _SECONDS_A_BYTE = 3e-5, 1e-10  # in each shard, and for each byte of code that is scanned
 _EXACT_SECONDS_A_VALUE = 4e-11
-_SHARE_AT_1000_LISTS, _SHARE_FALL = 0.4, 0.07  # of the lists that a search scans, and the power by which that falls
+_SHARE_AT_1000_LISTS, _SHARE_FALL = 0.39, 0.2  # of the lists that a search scans, and the power by which that falls
+_LEFT_BY_ENDING_EARLY = 0.63  # of that scan, if half of the probes have a match. Only the match's own shard ends early
 
 
 def shard_size_for(faces: int) -> int:
@@ -82,6 +83,7 @@ def plan_for(
         lists = lists_for(templates, shards)
         ram, ungrouped_ram = index_bytes(faces, templates, shards), index_bytes(faces, faces, shards)
         share = min(1.0, _SHARE_AT_1000_LISTS * (1000 / lists) ** _SHARE_FALL)
+        share *= (shards - 1 + _LEFT_BY_ENDING_EARLY) / shards
         seconds = _SECONDS_A_QUERY * shards + share * templates * code * _SECONDS_A_BYTE
     nodes = math.ceil(shards / max(1, int(_USABLE_MEMORY * memory / (ungrouped_ram / shards))))
     records = faces + (templates if templates < faces else 0)
