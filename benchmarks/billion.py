@@ -137,9 +137,7 @@ def event_seconds(galleries, source, photos, model):
         copies = [shutil.copy(photo, source) for photo in batch]
         for gallery in galleries:
             started = time.perf_counter()
-            summary = ingest_events.fn(
-                str(source), Settings.load(gallery=str(gallery), model=model), copies, index=False
-            )
+            summary = ingest_events(str(source), Settings.load(gallery=str(gallery), model=model), copies, index=False)
             times[gallery].append(time.perf_counter() - started)
             assert summary.photos_processed == len(batch)
     return [statistics.median(each[2:]) for each in times.values()]
@@ -177,7 +175,7 @@ def dispatch(gallery, folder, model):
         mock.patch.object(Pending, "_known", return_value=[]),
     ):
         started = time.process_time()
-        assert ingest.fn(str(folder), settings).photos_processed == DISPATCHED
+        assert ingest(str(folder), settings).photos_processed == DISPATCHED
         return (time.process_time() - started) / DISPATCHED
 
 

@@ -66,10 +66,9 @@ class Gallery:
     ) -> IngestSummary:
         """Add the new and changed photos under a folder or an S3 prefix, and take out those that are gone."""
         from flows.ingest import ingest
-        from flows.runtime.steps import start
 
         flags = {"quality": quality, "min_face": min_face, "device": device, "allow_deletions": allow_deletions}
-        return start(ingest, os.fspath(source), self._settings(model=model, labels=labels, **flags))
+        return ingest(os.fspath(source), self._settings(model=model, labels=labels, **flags))
 
     def import_(self, file: Location, *, model: Location | None = None) -> ImportSummary:
         """Add the vectors of a Parquet file, or of those in a folder or under an S3 prefix."""
@@ -93,16 +92,14 @@ class Gallery:
 
             return sizing(plan, settings)
         from flows.reindex import reindex
-        from flows.runtime.steps import start
 
-        return start(reindex, settings, full)
+        return reindex(settings, full)
 
     def group(self, *, full: bool = False) -> GroupSummary:
         """Group new faces into people, or with `full` all faces afresh. Ingest, import and cleanup do the former."""
         from flows.group import group
-        from flows.runtime.steps import start
 
-        return start(group, self._settings(), full)
+        return group(self._settings(), full)
 
     def people(self, *, limit: int | None = None, unnamed: bool = False) -> People:
         """List people, most photographed first."""
@@ -265,16 +262,14 @@ class Gallery:
     ) -> CleanupSummary:
         """Fold duplicates, review labels, purge erased and replaced faces, and delete unused files."""
         from flows.cleanup import cleanup
-        from flows.runtime.steps import start
 
-        return start(cleanup, self._settings(unseen_for=unseen_for, grace=grace), dry_run, yes)
+        return cleanup(self._settings(unseen_for=unseen_for, grace=grace), dry_run, yes)
 
     def migrate(self, model: Location, *, device: str | None = None) -> MigrateSummary:
         """Embed the gallery's faces again with another pack, keeping ids, labels and erasures."""
         from flows.migrate import migrate
-        from flows.runtime.steps import start
 
-        summary = start(migrate, os.fspath(model), self._settings(device=device))
+        summary = migrate(os.fspath(model), self._settings(device=device))
         if self._given.get("model"):  # it said where the old pack is
             self._given["model"] = model
         return summary

@@ -3,10 +3,8 @@
 import time
 from functools import partial
 
-from prefect import flow
-
 from flows.runtime.command import run_as_command
-from flows.runtime.steps import as_tasks, report
+from flows.runtime.steps import as_tasks, flow, report
 from index.log.commits import Log
 from index.log.leases import read_leases
 from index.objects.blobs import prune_cache, prune_scratch
@@ -21,7 +19,7 @@ from workers.models.gallery_pack import missing_regions
 from workers.service.same_picture import same_picture
 
 
-@flow(name="cleanup")
+@flow
 def cleanup(settings: Settings, dry_run: bool = False, yes: bool = False) -> CleanupSummary:
     """Fold duplicates, review labels and free space. `yes` lets retention erase a large share of the identities."""
     started = time.monotonic()

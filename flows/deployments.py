@@ -31,7 +31,7 @@ _POLL_SECONDS = 2
 @flow(name="ingest", **_RETRIES)
 def ingest(source: str, gallery: str | None = None) -> IngestSummary:
     """The full listing, which catches what events have missed."""
-    return flows.ingest.ingest.fn(source, Settings.load(gallery=gallery), may_be_empty=True)
+    return flows.ingest.ingest(source, Settings.load(gallery=gallery), may_be_empty=True)
 
 
 @flow(name="ingest-events", **_RETRIES)
@@ -40,19 +40,19 @@ def ingest_events(source: str, gallery: str | None = None, photos: list[str] | N
     settings = Settings.load(gallery=gallery)
     if Log(open_gallery(settings)).latest() is None:  # an event may come before the first scheduled ingest
         flows.ingest.prepare(source, settings, may_be_empty=True)
-    return flows.events.ingest_events.fn(source, settings, photos)
+    return flows.events.ingest_events(source, settings, photos)
 
 
 @flow(name="reindex", **_RETRIES)
 def reindex(gallery: str | None = None, full: bool = False) -> ReindexSummary:
     """Index the faces that are new since the last release."""
-    return flows.reindex.reindex.fn(Settings.load(gallery=gallery), full)
+    return flows.reindex.reindex(Settings.load(gallery=gallery), full)
 
 
 @flow(name="cleanup", **_RETRIES)
 def cleanup(gallery: str | None = None) -> CleanupSummary:
     """Fold duplicates, review labels, purge what is dead and delete unused files."""
-    return flows.cleanup.require_retention_done(flows.cleanup.cleanup.fn(Settings.load(gallery=gallery)))
+    return flows.cleanup.require_retention_done(flows.cleanup.cleanup(Settings.load(gallery=gallery)))
 
 
 def serve_deployments(source: str, gallery: str, settings: Settings) -> None:

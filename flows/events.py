@@ -3,10 +3,8 @@
 import os
 from functools import lru_cache
 
-from prefect import flow
-
 from flows.ingest import synchronise
-from flows.runtime.steps import report
+from flows.runtime.steps import flow, report
 from index.objects.opening import open_gallery
 from index.sources import inbox
 from index.sources.labels import Labels
@@ -19,7 +17,7 @@ from workers.models.gallery_pack import gallery_pack
 _PHOTOS_A_BATCH = 10_000
 
 
-@flow(name="ingest-events")
+@flow
 def ingest_events(
     source: str, settings: Settings, photos: list[str] | None = None, index: bool = True
 ) -> IngestSummary:

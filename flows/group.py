@@ -2,10 +2,8 @@
 
 import time
 
-from prefect import flow
-
 from flows.runtime.command import run_as_command
-from flows.runtime.steps import as_tasks, report, step
+from flows.runtime.steps import as_tasks, flow, report, step
 from index.matching.calibration import recalibrate
 from index.objects.opening import open_gallery
 from index.people.grouping import Grouper
@@ -19,7 +17,7 @@ from workers.models.gallery_pack import missing_regions
 from workers.progress import progress
 
 
-@flow(name="group")
+@flow
 def group(settings: Settings, full: bool = False) -> GroupSummary:
     """Group the faces that are new since the last grouping, or with `full` all of them afresh."""
     started = time.monotonic()

@@ -9,11 +9,9 @@ from collections.abc import Sequence
 from functools import cache, partial
 from typing import TYPE_CHECKING
 
-from prefect import flow
-
 from flows.runtime.command import run_as_command
 from flows.runtime.housekeeping import Upkeep
-from flows.runtime.steps import in_flight, report, step, warn
+from flows.runtime.steps import flow, in_flight, report, step, warn
 from index.gallery.deletion import remove_missing
 from index.log.commits import Log
 from index.objects.interface import Objects
@@ -37,7 +35,7 @@ _UNMATCHED_SHOWN = 10
 logger = logging.getLogger(__name__)
 
 
-@flow(name="ingest")
+@flow
 def ingest(source: str, settings: Settings, may_be_empty: bool = False) -> IngestSummary:
     """Add the new and changed photos under a folder or an S3 prefix, and take out those that are gone."""
     photos, names, objects = prepare(source, settings, may_be_empty)

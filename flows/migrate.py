@@ -5,9 +5,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from prefect import flow
-
-from flows.runtime.steps import as_tasks, report
+from flows.runtime.steps import as_tasks, flow, report
 from index.build.release import make_release
 from index.matching.calibration import calibrate
 from index.objects.blobs import require_whole
@@ -36,7 +34,7 @@ _TASKS_WORTH_A_RAY = 4
 _NAMED = 10
 
 
-@flow(name="migrate")
+@flow
 def migrate(model: str, settings: Settings) -> MigrateSummary:
     """Move a gallery to another pack. The old one serves until the new one is whole."""
     started = time.monotonic()

@@ -1,9 +1,7 @@
 """The reindex flow: build a release of the index and publish it."""
 
-from prefect import flow
-
 from flows.runtime.command import run_as_command
-from flows.runtime.steps import as_tasks, report, step
+from flows.runtime.steps import as_tasks, flow, report, step
 from index.build.planning import starts_afresh
 from index.build.release import build_release
 from index.matching.calibration import recalibrate
@@ -16,7 +14,7 @@ from workers.cluster.sharing import map_for
 from workers.models.gallery_pack import missing_regions, pack_regions
 
 
-@flow(name="reindex")
+@flow
 def reindex(settings: Settings, full: bool = False) -> ReindexSummary:
     """Index the faces that are new since the last release, or with `full` all of them afresh."""
     with Job(open_gallery(settings)) as job:

@@ -73,7 +73,7 @@ def _skip_last_collection() -> None:
 
 
 def main() -> None:
-    # Importing Prefect makes very many lasting objects. Collecting among them, then and at exit, slows a short run.
+    # Importing the libraries makes many lasting objects. Collecting among them, then and at exit, slows a short run.
     gc.set_threshold(100_000)
     atexit.register(_skip_last_collection)
     os.environ.setdefault("OPENCV_FOR_THREADS_NUM", "1")  # its calls here are too small to share out

@@ -11,7 +11,6 @@ from flows.ingest import ingest
 from flows.intake.sqs import relay
 from flows.intake.watching import changed_photos
 from flows.runtime.housekeeping import group_new, index_tail, merge_files
-from flows.runtime.steps import start
 from index.log.commits import Log
 from index.objects.opening import open_gallery
 from index.sources import inbox
@@ -46,7 +45,7 @@ class Intake:
             self._warm_up()
             if inbox.is_empty(self._objects):  # a first flow run loads much that later ones need
                 with suppress(FacedexError):
-                    start(ingest_events, self._source.objects.uri, self._settings, index=False)
+                    ingest_events(self._source.objects.uri, self._settings, index=False)
             for job in jobs:
                 threading.Thread(target=self._repeat, args=(job,), daemon=True).start()
             announce()
@@ -83,7 +82,7 @@ class Intake:
         self._hinted.wait(_INBOX_SECONDS)
         self._hinted.clear()
         if not inbox.is_empty(self._objects):
-            done = start(ingest_events, self._source.objects.uri, self._settings, index=False)
+            done = ingest_events(self._source.objects.uri, self._settings, index=False)
             self._grown.set()
             logger.info("Events: %s photo(s) processed, %s deleted", done.photos_processed, done.photos_deleted)
 
@@ -91,7 +90,7 @@ class Intake:
         self._relist.wait()
         self._relist.clear()
         with _set_on_failure(self._relist):
-            done = start(ingest, self._source.objects.uri, self._settings, may_be_empty=True)
+            done = ingest(self._source.objects.uri, self._settings, may_be_empty=True)
         logger.info("Listing: %s photo(s) processed, %s deleted", done.photos_processed, done.photos_deleted)
 
     def _index(self) -> None:

@@ -21,7 +21,6 @@ from flows.events import ingest_events
 from flows.intake import sqs
 from flows.intake.process import Intake
 from flows.intake.watching import changed_photos
-from flows.runtime.steps import start as start_flow
 from index.log.commits import Log
 from index.objects.opening import open_objects
 from index.sources import inbox
@@ -85,14 +84,14 @@ def test_hints_are_only_hints(no_ray, tmp_path, gallery, monkeypatch):
     hints += [outside, photos / "../outside.jpg", f"{photos}/{outside}", save(portrait(7), photos / ".hidden.jpg")]
     for _ in range(2):
         inbox.post(objects, map(str, hints))
-    summary = start_flow(ingest_events, str(photos), Settings.load())
+    summary = ingest_events(str(photos), Settings.load())
     assert (summary.photos_processed, summary.photos_deleted, inbox.is_empty(objects)) == (1, 1, True)
     assert identities() == [("p2/1.jpg", "p2"), ("p3/1.jpg", "p3")]
 
     inbox.post(objects, [str(unhinted), str(photos / "p2/1.jpg")])
     photos.rename(tmp_path / "unmounted")
     with pytest.raises(InputError):
-        start_flow(ingest_events, str(photos), Settings.load())
+        ingest_events(str(photos), Settings.load())
     assert (len(identities()), inbox.is_empty(objects)) == (2, False)
 
 
@@ -133,7 +132,7 @@ def test_queue_messages_are_deleted_only_once_the_inbox_holds_them(no_ray, moto,
         with pytest.raises(StorageError):
             sqs.relay(url, source, objects)
     assert sqs.relay(url, source, objects)
-    start_flow(ingest_events, f"{bucket}/in", Settings.load())
+    ingest_events(f"{bucket}/in", Settings.load())
     assert live(objects) == [f"{bucket}/in/a é+%.jpg"]
     assert {path.read_text() for path in Path(gallery).glob("inbox/*")} == {"poison"}
     counts = ["ApproximateNumberOfMessages", "ApproximateNumberOfMessagesNotVisible"]

@@ -5,6 +5,7 @@ import re
 import shutil
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -13,7 +14,7 @@ from index.log.commits import Log
 from index.objects.opening import open_objects
 from tests import servers
 from tests.command import FACEDEX, refusal, result, result_of_process, start
-from tests.galleries import live
+from tests.galleries import create, live
 from tests.photos import encoded, folder_of_people, portrait
 from tests.servers import is_loopback
 
@@ -140,6 +141,30 @@ def test_two_galleries_of_one_name_get_deployments_of_their_own(tmp_path):
     assert names[0] == "gallery"
     assert names[1] == names[2]
     assert len(set(names)) == 3
+
+
+@pytest.mark.parametrize("place", [None, "variable", ".env", "prefect.toml", "pyproject.toml", "home/profiles.toml"])
+def test_prefect_is_loaded_only_if_its_settings_may_name_a_server(gallery, place):
+    url = f"http://127.0.0.1:{servers.free_port()}/api"
+    texts = {
+        ".env": f"PREFECT_API_URL={url}",
+        "prefect.toml": f"api.url = '{url}'",
+        "pyproject.toml": f"tool.prefect.api.url = '{url}'",
+        "home/profiles.toml": f"active = 'ours'\nprofiles.ours.PREFECT_API_URL = '{url}'",
+    }
+    Path("home").mkdir()
+    if place in texts:
+        Path(place).write_text(texts[place])
+    create(gallery)
+    environment = {"PREFECT_HOME": str(Path("home").absolute())}
+    if place == "variable":
+        environment["PREFECT_API_URL"] = url
+    code = "import facedex, sys; facedex.Gallery().reindex(); print('prefect' in sys.modules)"
+    with start(sys.executable, "-c", code, **environment) as process:
+        out, errors = process.communicate()
+    assert (out.strip(), f"Cannot reach the Prefect server at {url}" in errors) == (
+        ("", True) if place else ("False", False)
+    )
 
 
 def test_a_prefect_server_that_is_down_is_named():

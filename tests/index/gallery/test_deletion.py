@@ -5,7 +5,6 @@ import boto3
 import pytest
 
 from flows.events import ingest_events
-from flows.runtime.steps import start
 from index.objects.opening import open_objects
 from index.parallel import in_parts
 from index.sources import source as sources
@@ -166,7 +165,7 @@ def test_events_cannot_empty_a_gallery_either(no_ray, tmp_path, left):
     gone = sorted(map(str, photos.rglob("*.jpg")))[left:]
     for photo in gone:
         os.unlink(photo)
-    summaries = [start(ingest_events, str(photos), Settings.load(), photos=part) for part in in_parts(gone, 8)]
+    summaries = [ingest_events(str(photos), Settings.load(), photos=part) for part in in_parts(gone, 8)]
     assert summaries[-1].deletions_withheld
     assert result("status")["faces"] == (24 if left else 40)
 

@@ -9,7 +9,6 @@ import pytest
 
 from flows import ingest as ingest_module
 from flows.ingest import ingest
-from flows.runtime.steps import start
 from index.objects.opening import open_objects
 from index.sources.labels import Labels
 from index.sources.pending import Pending
@@ -124,7 +123,7 @@ def test_a_photo_that_takes_its_actor_down_fails_alone(local_ray, photos, galler
     monkeypatch.setattr(ingest_module, "Source", faulty(fault))
     monkeypatch.setattr("workers.ingest.actors.BATCH_SECONDS", 0)
     monkeypatch.setenv("FACEDEX_PHOTO_TIMEOUT", "3" if fault == "hang" else "60")
-    summary = start(ingest, str(photos), Settings.load(model="dlib"))
+    summary = ingest(str(photos), Settings.load(model="dlib"))
     assert (summary.failures, summary.faces_accepted) == ({"crashed": 1}, 2)
     assert statuses(gallery) == {"ok": 2, "failed": 1}
 
@@ -135,5 +134,5 @@ def test_two_ingests_of_one_source_store_each_face_once(local_ray, photos, galle
         real(*arguments)
 
     monkeypatch.setattr(ingest_module, "_work_through", overtaken)
-    assert start(ingest, str(photos), Settings.load()).photos_processed == 1
+    assert ingest(str(photos), Settings.load()).photos_processed == 1
     assert live(open_objects(gallery)) == sorted(map(str, photos.rglob("*.jpg")))

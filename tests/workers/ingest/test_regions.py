@@ -120,7 +120,7 @@ def test_names_come_from_photos_and_sidecars_with_no_new_embedding_and_never_und
 
     (root / "a.jpg.xmp").unlink()
     (root / "a.xmp").write_text(packet(mwg(["cy", NAME], 6)))
-    ingest_events.fn(str(root), Settings.load(labels="embedded"), [str(root / "a.jpg")])
+    ingest_events(str(root), Settings.load(labels="embedded"), [str(root / "a.jpg")])
     assert names() == ["cy", "Bo"]
     result("erase", "--identity", NAME)  # the name is still stored, as what the region said
     os.utime(root / "a.xmp", (1, 1))
