@@ -2,7 +2,7 @@
 
     python -m benchmarks.scale FOLDER --faces 3000000 30000000 [--dimension 128]
 
-The faces are synthetic and unlabelled, four of each person. FOLDER needs about 2.5 kB a face at 128 dimensions, and is
+The faces are synthetic and unlabelled, four of each person. FOLDER needs about 3 kB a face at 128 dimensions, and is
 emptied after each size. A query worker serves during the reindex, and its memory is watched as it changes over.
 """
 
