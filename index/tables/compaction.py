@@ -39,7 +39,11 @@ def compact(job: Job, fan_in: int = FAN_IN, run: MapFunction | None = None) -> i
 
 def merge(job: Job, files: Sequence[TableFile], run: MapFunction = map) -> bool:
     """Rewrite files of one table without their dead rows. False if another job has replaced any of the files."""
-    new = rewritten(View(job.objects, job.head), job.id, files, run)
+    return swap(job, files, rewritten(View(job.objects, job.head), job.id, files, run))
+
+
+def swap(job: Job, files: Sequence[TableFile], new: Sequence[TableFile]) -> bool:
+    """Commit `new` in place of files of one table. False if another job has replaced any of those."""
     # Rows keep their serials, so whatever died while the new files were written is dead in them too.
     change = Change(added=tuple(new), removed=tuple(file.name for file in files), rewrites=True)
     serials = serials_of(files)

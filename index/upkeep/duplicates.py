@@ -3,23 +3,47 @@
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 import numpy as np
 import pyarrow as pa
 
 from index.matching.matcher import Matcher
+from index.parallel import MapFunction
 from index.people.neighbours import COPY_DISTANCE, COPY_DISTANCE_ALONE, stranger_distance
 from index.tables import copies
 from index.tables.draft import Draft
+from index.tables.keys import among, distinct, photo_keys
+from index.tables.parquet import ints, kept
 from index.tables.records import Row
 from index.tables.segments import Edit
 from index.tables.view import View
+from schemas.arrays import Ints
 
 _SERIES_STEPS = 4  # how far a series spreads from pair to pair; a long film is cut into several series
 _ROUNDING = 1e-5
+_SLACK = 2  # a lead has the score of the index's rounded vectors
+_KEYS_A_TASK = 1 << 15
 
 SamePicture = Callable[[View, Row, Row], bool | None]  # None if it cannot tell
+
+
+def worth_comparing(view: View, leads: pa.Table, run: MapFunction) -> pa.Table:
+    """The leads that may prove to be copies: those with nearly equal vectors, and those between two ingested photos.
+
+    An imported face has no picture to compare. Learning that takes one column, where `fold` loads whole records.
+    """
+    wanted = leads["score"].to_numpy() >= 1 - _SLACK * COPY_DISTANCE_ALONE * stranger_distance(view.snapshot)
+    a, b = (photo_keys(leads[end].to_pylist()) for end in "ab")
+    keys = distinct(a[~wanted], b[~wanted])
+    parts = np.split(keys, range(_KEYS_A_TASK, len(keys), _KEYS_A_TASK))
+    pictured = distinct(*(run if len(parts) > 1 else map)(partial(_with_pictures, view), parts))
+    return kept(leads, wanted | (among(a, pictured) & among(b, pictured)))
+
+
+def _with_pictures(view: View, keys: Ints) -> Ints:
+    return ints(view.lookup("photos", keys, ["content"]).drop_null(), "key")
 
 
 def in_series(leads: pa.Table) -> pa.Table:

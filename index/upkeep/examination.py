@@ -1,6 +1,5 @@
 """Following up the leads that grouping has left, and the labels that are new since the last cleanup."""
 
-import math
 from collections.abc import Iterator
 from functools import partial
 
@@ -8,19 +7,21 @@ import numpy as np
 import pyarrow as pa
 
 from index.matching.matcher import Matcher
-from index.parallel import MapFunction, in_parts
+from index.parallel import MapFunction, in_parts, in_parts_of
 from index.people.grouping import COLUMNS, next_serials, searchable_among
 from index.people.neighbours import leads_among, lists_to_scan, neighbours_of, scanning
 from index.search.upkeep import upkeep_searcher
+from index.tables.compaction import swap
 from index.tables.job import Job
-from index.tables.keys import among, distinct, key_ranges
-from index.tables.parquet import ints, kept
-from index.tables.segments import Edit, Segment, write_segment
+from index.tables.keys import among, distinct
+from index.tables.parquet import ints, kept, write_file
+from index.tables.segments import Edit, Segment, file_name, write_segment
 from index.tables.view import Stretch, View
-from index.upkeep.duplicates import SamePicture, fold, in_series
+from index.upkeep.duplicates import SamePicture, fold, in_series, worth_comparing
 from index.upkeep.review import Doubts, Review
 from index.upkeep.suggestions import MOST_LOOKED_AT, likely_merges
-from schemas.log import Change, Examined, Snapshot
+from schemas.arrays import Mask
+from schemas.log import Change, Examined, Snapshot, TableFile
 from schemas.summaries import CleanupSummary, LikelyMerge, Misfit, SamePerson
 from schemas.tables import LEADS, Lead
 
@@ -58,13 +59,20 @@ def examine(job: Job, run: MapFunction, same_picture: SamePicture, summary: Clea
     staying = distinct(ints(merges, "serial")[open_merges], np.array(list(doubts.leads), np.int64))
     rivals_reviewed = until >= view.snapshot.grouped.covers or not view.snapshot.rows_since(until)
     spent_kinds = [Lead.COPY, Lead.MERGE, *([Lead.RIVAL] if rivals_reviewed else [])]
-    for leads in _leads(view):
-        parts = _in_commits(in_series(kept(leads, ints(leads, "kind") == Lead.COPY)))
-        for some in in_parts(parts, _FOLDS_A_COMMIT):
+
+    def is_spent(leads: pa.Table) -> Mask:
+        serials = ints(leads, "serial")
+        was_seen = serials < view.snapshot.next_serial
+        return was_seen & np.isin(ints(leads, "kind"), spent_kinds) & ~among(serials, staying)
+
+    done: set[TableFile] = set()
+    while files := _next_lead_files(job, view.snapshot.next_serial, done):
+        leads = pa.concat_tables(job.view.rows_of((Stretch(file, range(file.rows), 0) for file in files), LEADS.names))
+        spent = is_spent(leads)
+        pairs = worth_comparing(job.view, kept(leads, spent & (ints(leads, "kind") == Lead.COPY)), run)
+        for some in in_parts(_in_commits(in_series(pairs)), _FOLDS_A_COMMIT):
             summary.duplicates_folded += _fold(job, run, same_picture, some)
-        spent = kept(leads, np.isin(ints(leads, "kind"), spent_kinds) & ~among(ints(leads, "serial"), staying))
-        if len(spent):
-            job.apply(partial(_without, spent))
+        done.update(files, _keep_only(job, files, leads.filter(~spent)) if spent.any() else ())
 
 
 def open_findings(view: View) -> tuple[list[LikelyMerge], list[Misfit], list[SamePerson]]:
@@ -86,17 +94,26 @@ def _ranges(snapshot: Snapshot, since: int, until: int) -> Iterator[range]:
         since = serials.stop
 
 
-def _leads(view: View) -> Iterator[pa.Table]:
-    """All the leads, a range of keys at a time."""
-    files = view.snapshot.table("leads")
-    for keys in key_ranges(math.ceil(view.snapshot.rows("leads") / _LEADS_AT_ONCE)) if files else ():
-        yield view.between(files, keys, LEADS.names)
+def _next_lead_files(job: Job, until: int, done: set[TableFile]) -> list[TableFile]:
+    """The files with the next round of the leads below serial `until`, the oldest first."""
+    job.refresh()
+    files = sorted(
+        set(job.head.table("leads", range(until))) - done, key=lambda file: (file.serials.start, file.buckets)
+    )
+    return next(in_parts_of(files, (file.rows for file in files), _LEADS_AT_ONCE), [])
+
+
+def _keep_only(job: Job, files: list[TableFile], leads: pa.Table) -> list[TableFile]:
+    """Replace the files with one that has these of their leads. Nearly all go, so tombstones would cost more."""
+    new = [write_file(job.objects, file_name(job.id, "leads.parquet"), "leads", leads)] if len(leads) else []
+    swap(job, files, new)
+    return new
 
 
 def _open_leads(view: View) -> tuple[pa.Table, pa.Table, pa.Table]:
     """The rivals, the confirmed labels, and the likeliest merges."""
     rivals, confirmed, merges = ([LEADS.empty_table()] for _ in range(3))
-    for leads in _leads(view):
+    for leads in view.scan("leads", LEADS.names):
         for kind, parts in ((Lead.RIVAL, rivals), (Lead.CONFIRMED, confirmed), (Lead.MERGE, merges)):
             parts.append(kept(leads, ints(leads, "kind") == kind))
         merges = [pa.concat_tables(merges).sort_by([("score", "descending")])[:MOST_LOOKED_AT]]
@@ -131,11 +148,6 @@ def _folded(view: View, job: str, same_picture: SamePicture, pairs: pa.Table) ->
     view.require_lease(job)
     edit, count = fold(pairs, same_picture, view)
     return write_segment(view.objects, job, edit), count
-
-
-def _without(leads: pa.Table, view: View) -> tuple[Edit, None]:
-    """Remove those of the leads that no other cleanup has removed."""
-    return Edit(removed={"leads": view.at("leads", ints(leads, "key"), ints(leads, "serial"), [])}), None
 
 
 def _in_commits(pairs: pa.Table) -> Iterator[pa.Table]:
