@@ -3,6 +3,7 @@
 import ctypes
 
 import psutil
+import pyarrow as pa
 
 
 def in_use() -> int:
@@ -12,6 +13,7 @@ def in_use() -> int:
 
 
 def give_back() -> None:
-    """Return freed memory to the system. glibc otherwise keeps it for the thread that had it."""
+    """Return freed memory to the system. Allocators otherwise keep it for the thread that had it."""
+    pa.default_memory_pool().release_unused()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

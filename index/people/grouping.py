@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 
+from index import memory
 from index.build.planning import awaiting_templates
 from index.build.release import build_release
 from index.parallel import MapFunction
@@ -184,6 +185,7 @@ class Grouper:
         if not self._job.commit_grouping(batch.edit(), covers):
             return False
         compact(self._job, run=self._run)
+        memory.give_back()
         self._advance(faces)
         return True
 
