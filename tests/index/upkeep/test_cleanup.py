@@ -18,15 +18,20 @@ from index.gallery import audit
 from index.objects import folder
 from index.search.searcher import Searcher
 from index.sources.photo_files import stored_photo
+from index.tables.compaction import merge
 from index.tables.job import Job
-from index.upkeep import retention
+from index.upkeep import examination, retention
+from index.upkeep.duplicates import fold
 from index.upkeep.retention import unseen_identities
 from schemas.errors import GalleryError
 from schemas.log import Change, Examined, Grouped
+from schemas.summaries import CleanupSummary
+from schemas.tables import Lead
 from tests.command import contents, exported, hits, refusal, result, run
 from tests.galleries import add, build, create, live, random_vectors, removal, remove, vector_file, view_of
 from tests.photos import astronaut, encoded, portrait, save, scene
 from workers.service import same_picture as likeness
+from workers.service.same_picture import same_picture
 
 
 def test_copies_take_one_place_and_another_takes_over_when_that_one_goes(photos):
@@ -323,3 +328,41 @@ def test_a_full_disk_is_a_clear_error_and_leaves_the_last_snapshot_whole(gallery
         )
         assert "No space left" in refusal("import", vector_file(tmp_path / "more.parquet", random_vectors(3), first=3))
     assert contents(gallery) == before
+
+
+def test_imported_faces_fold_by_their_vectors_alone_and_spent_leads_leave_no_tombstones(gallery, monkeypatch):
+    objects, faces = create(gallery, 128), Faces(128)
+    vectors = faces.strangers(3000)
+    noise = unit(random_vectors(40, 128))
+    add(objects, vectors)
+    add(objects, unit(vectors[:20] + 0.4 * noise[:20]), folder="/next shot")
+    add(objects, unit(vectors[20:40] + 0.1 * noise[20:]), folder="/copies")
+    result("group")
+    assert live(objects, "leads", "kind").count(Lead.COPY) == 40
+    compared = []
+    monkeypatch.setattr(examination, "fold", lambda pairs, *rest: compared.append(len(pairs)) or fold(pairs, *rest))
+    spent, summary = set(live(objects, "leads", "serial")), CleanupSummary()
+    with Job(objects) as job:
+        examination.examine(job, map, same_picture, summary)
+    assert (summary.duplicates_folded, sum(compared)) == (20, 20)
+    assert Lead.COPY not in live(objects, "leads", "kind")
+    assert spent.isdisjoint(view_of(objects).dead.tolist())
+
+
+def test_leads_that_come_and_are_merged_in_during_an_examination_stay_for_the_next(gallery, monkeypatch):
+    def interrupted(view):
+        found = open_leads(view)
+        add(objects, vectors[20:30], folder="/later")
+        result("group")
+        with Job(objects) as other:
+            assert merge(other, other.head.table("leads"))
+        return found
+
+    objects, open_leads = create(gallery, 128), examination._open_leads
+    add(objects, vectors := random_vectors(100, 128))
+    add(objects, vectors[:20], folder="/copies")
+    result("group")
+    with monkeypatch.context() as patch, Job(objects) as job:
+        patch.setattr(examination, "_open_leads", interrupted)
+        examination.examine(job, map, same_picture, summary := CleanupSummary())
+    assert (summary.duplicates_folded, result("cleanup")["duplicates_folded"]) == (20, 10)
