@@ -16,9 +16,10 @@ from index.tables import finished_steps
 from index.tables.job import Job
 from index.tables.view import Stretch, View, in_tasks
 from schemas.errors import InputError
-from schemas.log import Change, Commit, Recipe, Release, Snapshot, TableFile
+from schemas.log import Change, Commit, Recipe, Release, TableFile
 from schemas.options import Device
 from schemas.settings import Settings
+from schemas.snapshot import Snapshot
 from schemas.summaries import MigrateSummary
 from schemas.tables import UPLOADED
 from workers.cluster.mapping import cluster_map

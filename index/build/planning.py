@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 
 from index.search.sizing import is_exact
 from index.tables.view import Stretch, View
-from schemas.log import Shard, Snapshot, Training
+from schemas.log import Shard, Training
+from schemas.snapshot import Snapshot
 
 _RETRAIN_GROWTH = 4
 _RETRAIN_IMBALANCE = 1.5  # times that of the training sample

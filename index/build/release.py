@@ -12,7 +12,8 @@ from index.tables import finished_steps
 from index.tables.job import Job
 from index.tables.view import View
 from schemas.errors import DamagedIndexError
-from schemas.log import Change, Release, Shard, Snapshot
+from schemas.log import Change, Release, Shard
+from schemas.snapshot import Snapshot
 from schemas.summaries import ReindexSummary
 
 _RETUNE_GROWTH = 1.25

@@ -8,7 +8,8 @@ from index.tables.paging import BAD_CURSOR
 from index.tables.view import View
 from schemas.api import JobRecord, Jobs
 from schemas.errors import InputError
-from schemas.log import Change, counts_in
+from schemas.log import Change
+from schemas.snapshot import counts_in
 
 _MOST_COMMITS = 500  # for one page; a longer job goes on in the next
 

@@ -9,7 +9,8 @@ from contextlib import suppress
 from index.log.manifests import ManifestReader, sealed
 from index.objects.interface import Objects
 from schemas.errors import GalleryError, MissingObjectError, StorageError
-from schemas.log import FORMAT, Change, Commit, Recipe, Snapshot
+from schemas.log import FORMAT, Change, Commit, Recipe
+from schemas.snapshot import Snapshot
 
 _CHECKPOINT = "log/checkpoint.json"
 _CHECKPOINT_EVERY = 8

@@ -14,7 +14,8 @@ from pydantic import TypeAdapter
 from index.objects.interface import Objects
 from index.parallel import in_parts
 from schemas.errors import GalleryError, MissingObjectError
-from schemas.log import FULL_FILE, Manifest, Snapshot, TableFile, TableName
+from schemas.log import FULL_FILE, Manifest, TableFile, TableName
+from schemas.snapshot import Snapshot
 
 _FILES_A_MANIFEST = 512
 _MOST_UNSEALED = 64  # large files that a checkpoint lists itself, and names of files that have left its manifests

@@ -15,8 +15,9 @@ from index.tables.segments import file_name
 from index.tables.view import View
 from schemas.arrays import Floats, Ints
 from schemas.errors import GalleryError
-from schemas.log import Calibration, Change, Model, Snapshot
+from schemas.log import Calibration, Change, Model
 from schemas.readability import PoorRegions, Readability
+from schemas.snapshot import Snapshot
 
 SAMPLE = 20_000  # faces
 _USUAL_RATE = 0.01

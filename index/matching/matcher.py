@@ -13,9 +13,10 @@ from index.objects.interface import Objects
 from index.tables.view import View
 from schemas.arrays import Floats
 from schemas.errors import GalleryError, MissingObjectError
-from schemas.log import Blob, Snapshot
+from schemas.log import Blob
 from schemas.readability import NO_PENALTIES, Readability
 from schemas.results import Threshold
+from schemas.snapshot import Snapshot
 
 
 @dataclass(frozen=True)

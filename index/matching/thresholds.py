@@ -10,8 +10,9 @@ import math
 import numpy as np
 
 from schemas.arrays import Floats
-from schemas.log import Calibration, Model, Snapshot
+from schemas.log import Calibration, Model
 from schemas.results import Threshold
+from schemas.snapshot import Snapshot
 
 POWER = 1.2  # 2 would be a Gaussian tail; real faces have many more look-alikes than that
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from index.matching.thresholds import cautious, score_at, stretch
 from schemas.arrays import Floats
-from schemas.log import Snapshot
+from schemas.snapshot import Snapshot
 
 _RATE = 0.015  # the share of lone faces that may reach the strict bar with some stranger
 _MOST_ODDS = 10  # a group counts as at most this many times likelier than a lone face

@@ -32,7 +32,7 @@ from index.tables.parquet import ints, kept, nulls, vectors_of
 from index.tables.view import View
 from schemas.arrays import Floats
 from schemas.errors import DiskFullError
-from schemas.log import Snapshot
+from schemas.snapshot import Snapshot
 from schemas.tables import MEMBERS
 
 _VALUES_AT_ONCE, _MOST_FACES_AT_ONCE = 1 << 25, 1 << 17

@@ -24,7 +24,8 @@ from index.tables.parquet import ints, nulls, vectors_of
 from index.tables.sampling import sample_faces
 from index.tables.view import View
 from schemas.arrays import Floats, Ints, Mask
-from schemas.log import Calibration, Change, GalleryTail, Snapshot
+from schemas.log import Calibration, Change, GalleryTail
+from schemas.snapshot import Snapshot
 
 LEAST_FACES = 5 * SAMPLE
 _REMEASURE_GROWTH = 1.25

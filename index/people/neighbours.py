@@ -13,7 +13,7 @@ from index.search.filters import Filter
 from index.search.searcher import Searcher
 from index.tables.keys import keys_of
 from schemas.arrays import Floats, Ints, Mask
-from schemas.log import Snapshot
+from schemas.snapshot import Snapshot
 from schemas.tables import LEADS, Lead, table_of
 
 NEIGHBOURS = 8

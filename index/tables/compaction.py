@@ -12,7 +12,8 @@ from index.tables.keys import BUCKET_SHIFT, KEY_SPACE, key_ranges
 from index.tables.parquet import write_file
 from index.tables.segments import file_name
 from index.tables.view import View, serials_of
-from schemas.log import FULL_FILE, Change, Snapshot, TableFile
+from schemas.log import FULL_FILE, Change, TableFile
+from schemas.snapshot import Snapshot
 from schemas.tables import SCHEMAS
 
 FAN_IN = 16  # files of one size class that are merged together

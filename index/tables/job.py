@@ -17,7 +17,8 @@ from index.tables.segments import Edit, Segment, write_segment
 from index.tables.view import View
 from schemas.arrays import Ints
 from schemas.errors import GalleryError
-from schemas.log import Change, Grouped, Snapshot, TableFile
+from schemas.log import Change, Grouped, TableFile
+from schemas.snapshot import Snapshot
 
 
 class Job:

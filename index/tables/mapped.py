@@ -19,7 +19,8 @@ from index.objects.interface import Objects
 from index.tables.keys import places_of
 from index.tables.parquet import USUAL_GROUP_ROWS, keys_within, read_file
 from schemas.arrays import Ints
-from schemas.log import Snapshot, TableFile
+from schemas.log import TableFile
+from schemas.snapshot import Snapshot
 from schemas.tables import SCHEMAS
 
 _LEAST_ROWS = 1 << 16  # a smaller file is quickly read whole

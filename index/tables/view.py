@@ -20,7 +20,8 @@ from index.tables.mapped import MappedFiles
 from index.tables.parquet import FEW_KEYS, ints, kept, live_rows, nulls, read_file, serials_in
 from schemas.arrays import Ints
 from schemas.errors import ClusterError, MissingObjectError, StorageError
-from schemas.log import ALL_SERIALS, Manifest, Snapshot, TableFile, TableName
+from schemas.log import ALL_SERIALS, Manifest, TableFile, TableName
+from schemas.snapshot import Snapshot
 from schemas.tables import FACES, SCHEMAS, Link
 
 _PARALLEL_READS = 16

@@ -17,7 +17,8 @@ from index.tables import finished_steps
 from index.tables.segments import tally
 from index.tables.view import Stretch, View, in_tasks
 from schemas.errors import GalleryError, MissingObjectError, StorageError
-from schemas.log import Blob, Commit, Snapshot, TableFile, TableName
+from schemas.log import Blob, Commit, TableFile, TableName
+from schemas.snapshot import Snapshot
 from schemas.summaries import CheckSummary
 
 _COMMITS_A_TASK, _TASKS_AT_ONCE = 64, 64

@@ -21,7 +21,8 @@ from index.upkeep.duplicates import SamePicture, fold, in_series, worth_comparin
 from index.upkeep.review import Doubts, Review
 from index.upkeep.suggestions import MOST_LOOKED_AT, likely_merges
 from schemas.arrays import Mask
-from schemas.log import Change, Examined, Snapshot, TableFile
+from schemas.log import Change, Examined, TableFile
+from schemas.snapshot import Snapshot
 from schemas.summaries import CleanupSummary, LikelyMerge, Misfit, SamePerson
 from schemas.tables import LEADS, Lead
 

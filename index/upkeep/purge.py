@@ -16,7 +16,8 @@ from index.tables.parquet import serials_in
 from index.tables.view import View, any_within
 from schemas.arrays import Ints
 from schemas.errors import DamagedIndexError
-from schemas.log import Change, Purge, Shard, Snapshot, TableFile
+from schemas.log import Change, Purge, Shard, TableFile
+from schemas.snapshot import Snapshot
 
 # A thorough purge removes every dead row. It always follows an erasure, since the person may be in older rows too.
 # Otherwise a gallery that is expensive to rewrite is purged thoroughly only at intervals, and in between only the

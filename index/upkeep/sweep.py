@@ -14,7 +14,8 @@ from index.parallel import MapFunction, in_parts
 from index.sources import inbox
 from index.tables import finished_steps
 from index.tables.job import Job
-from schemas.log import Change, Lease, Snapshot
+from schemas.log import Change, Lease
+from schemas.snapshot import Snapshot
 
 _DATA = "data/"
 _DELETED_A_TASK = 500

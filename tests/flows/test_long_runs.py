@@ -3,7 +3,8 @@ from types import SimpleNamespace
 import pytest
 
 from flows.migrate import _stretches
-from schemas.log import Recipe, Snapshot, TableFile
+from schemas.log import Recipe, TableFile
+from schemas.snapshot import Snapshot
 from workers.progress import progress
 
 

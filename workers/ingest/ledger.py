@@ -9,7 +9,7 @@ from index.gallery.deletion import Removal
 from index.sources.pending import Pending
 from index.tables.job import Job
 from schemas.errors import FacedexError
-from schemas.log import counts_in
+from schemas.snapshot import counts_in
 from schemas.summaries import IngestSummary
 from workers.ingest.batches import BatchResult
 

@@ -8,11 +8,12 @@ from index.objects.interface import Objects
 from index.objects.opening import open_gallery
 from index.tables.job import Job
 from schemas.errors import ModelError
-from schemas.log import Change, Model, Recipe, Snapshot
+from schemas.log import Change, Model, Recipe
 from schemas.options import Device, Quality
 from schemas.privacy import cluster_address
 from schemas.readability import PoorRegions
 from schemas.settings import Settings
+from schemas.snapshot import Snapshot
 from workers.vision.devices import chosen_device
 from workers.vision.packs import DEFAULT_PACK, Pack, find_pack
 from workers.vision.regions_cache import read_regions, regions_file

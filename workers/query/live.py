@@ -18,8 +18,8 @@ from index.search.searcher import Searcher
 from index.tables.parquet import serials_in
 from index.tables.view import View
 from schemas.errors import FacedexError, UnavailableError
-from schemas.log import Snapshot
 from schemas.settings import Settings
+from schemas.snapshot import Snapshot
 from workers.service.probes import ProbeReader
 from workers.service.session import open_searcher
 

@@ -20,9 +20,9 @@ from index.sources.source import spellings
 from index.tables.view import View
 from schemas.arrays import Floats
 from schemas.errors import InputError
-from schemas.log import Snapshot
 from schemas.results import Comparison, FaceResult, QueryResult, SearchResults
 from schemas.settings import Settings
+from schemas.snapshot import Snapshot
 from workers.models.gallery_pack import snapshot_or_blank
 from workers.service.session import Session
 

@@ -11,7 +11,8 @@ from index.objects.opening import open_objects
 from index.tables.compaction import compact
 from index.tables.job import Job
 from schemas.errors import GalleryError, StorageError
-from schemas.log import FORMAT, Change, Snapshot
+from schemas.log import FORMAT, Change
+from schemas.snapshot import Snapshot
 from tests.galleries import add, create, live, random_vectors, removal, remove, view_of
 
 
