@@ -9,6 +9,7 @@ from index.people.finding import no_identity
 from index.sources.photo_files import stored_photo
 from index.tables.directory import Directory
 from index.tables.draft import Draft
+from index.tables.keys import photo_key
 from index.tables.paging import Page, containing
 from index.tables.records import PhotoRecord, Row
 from index.tables.view import View
@@ -29,6 +30,7 @@ from schemas.options import Failure, Rejection
 from schemas.tables import FACES
 from workers.service.searching import stored_spellings
 
+_NO_FACE = "The gallery has no such face."
 _BY_ID = [("face_id", "ascending")]
 _SHOWN = [name for name in Face.model_fields if name != "copy_count"]
 
@@ -37,7 +39,7 @@ def stored_face(view: View, face_id: str) -> tuple[PhotoRecord, Row]:
     for record, face in Draft(view).faces([face_id]):
         if not record.deleted:
             return record, face
-    raise NotFoundError("The gallery has no such face.")
+    raise NotFoundError(_NO_FACE)
 
 
 def stored_record(view: View, uri: str) -> PhotoRecord:
@@ -49,20 +51,24 @@ def stored_record(view: View, uri: str) -> PhotoRecord:
     raise NotFoundError("The gallery has no such photo.")
 
 
-def bytes_of(view: View, record: PhotoRecord) -> bytes:
+def bytes_of(view: View, photo: Row) -> bytes:
     """An imported row can name any path, so only bytes that an ingest or an enrolment has hashed are given."""
-    data = stored_photo(view, record.photo, record.row["content"])
+    data = stored_photo(view, photo["photo"], photo["content"])
     if data is None:
         raise NotFoundError("This photo was imported, has changed, or cannot be read from here.")
     return data
 
 
 def source_of(view: View, face_id: str) -> tuple[bytes, Row]:
-    """The bytes of a face's photo, and the face."""
-    record, face = stored_face(view, face_id)
+    """The bytes of a face's photo, and the face's place in it. It reads no more, since crops come by the page."""
+    photos = view.lookup("photos", np.array([photo_key(face_id)]), ["photo", "content", "faces", "faces_at"])
+    faces = view.faces_of(photos, "faces", ["face_id", "photo", "page", "box", "landmarks"]).to_pylist()
+    face = next((face for face in faces if face["face_id"] == face_id), None)
+    if not face:
+        raise NotFoundError(_NO_FACE)
     if not face["box"]:
         raise NotFoundError("This face was imported, so its place in a photo is not known.")
-    return bytes_of(view, record), face
+    return bytes_of(view, next(row for row in photos.to_pylist() if row["photo"] == face["photo"])), face
 
 
 def details_of(record: PhotoRecord, directory: Directory) -> PhotoDetails:

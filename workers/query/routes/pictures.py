@@ -48,7 +48,7 @@ async def get_picture(request: Request, uri: str, page: PageNumber = 1) -> Respo
     """The same for any photo of the gallery, with or without faces."""
     async with worker_of(request).pictures:
         stored = await run_in_threadpool(looking_up.stored_record, view := view_of(request), uri)
-        data = await run_in_threadpool(looking_up.bytes_of, view, stored)
+        data = await run_in_threadpool(looking_up.bytes_of, view, stored.row)
         shown = [face["face_id"] for face in stored.faces]
         return await _drawn(request, data, partial(whole_photo_of, data, page - 1), shown)
 
