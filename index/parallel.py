@@ -9,6 +9,7 @@ class MapFunction(Protocol):
     """Like `map`. The function and the tasks may be pickled, and a task may run twice.
 
     A task that has a `slot`, or is a tuple whose first item has one, runs on the node that caches that slot's shards.
+    One that has a `working_memory` waits until a node has so many bytes to spare.
     """
 
     def __call__[Task, Result](

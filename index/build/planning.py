@@ -13,6 +13,7 @@ _RETRAIN_GROWTH = 4
 _RETRAIN_IMBALANCE = 1.5  # times that of the training sample
 _RETRAIN_REGROUPED = 0.25  # share of the faces that were grouped after they were indexed
 MOST_DEAD = 0.2  # share of the rows of a shard or a file, above which it is rewritten
+_WORKING_BYTES_A_FACE = 350
 _MERGE_RATIO = 2  # an old shard joins the new faces if it is at most this many times their size
 
 
@@ -27,6 +28,11 @@ class Filling:
     @property
     def rows(self) -> int:
         return sum(len(stretch.positions) for stretch in self.stretches) + sum(shard.faces for shard in self.shards)
+
+    @property
+    def working_memory(self) -> int:
+        """About the most bytes that filling the shard takes."""
+        return self.rows * _WORKING_BYTES_A_FACE
 
 
 @dataclass(frozen=True)

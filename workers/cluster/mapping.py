@@ -68,13 +68,15 @@ class ClusterMap:
         self._stack.push(self._open_shards)  # so that the shards are closed while Ray is still there
 
     def _as_tasks[Task, Result](self, function: Callable[[Task], Result], tasks: Sequence[Task]) -> list[Result]:
-        nodes = {node: int(resources["CPU"]) for node, resources in runtime.nodes().items()}
+        resources = runtime.nodes()
+        nodes = {node: int(its["CPU"]) for node, its in resources.items()}
+        most_memory = int(min((its["memory"] for its in resources.values()), default=0))  # more would never be free
         reserves = not (self._beside and nodes)
         # Asking for more cores than are free would wait out an ingest.
         free = self._free_cores() if reserves else sum(nodes.values())
         cores = max(1, min(min(nodes.values(), default=1), free // len(tasks)))
         remote: Any = ray.remote(num_cpus=cores if reserves else 0, max_retries=runtime.TASK_RETRIES)(_call)
-        slots = list(map(_slot_of, tasks))
+        slots = [_stated("slot", task) for task in tasks]
         home_of = homes(1 + max(slot or 0 for slot in slots), list(nodes))
         # Ray would put the tasks that reserve nothing all on one node, or on the head. So those take turns.
         turns = [node for turn in range(max(nodes.values(), default=0)) for node in nodes if turn < nodes[node]]
@@ -95,7 +97,9 @@ class ClusterMap:
                     turn = None if reserves else turns.pop(0)
                     node = home_of[slot] if slot is not None and nodes else turn
                     strategy = runtime.on_node(node) if node else "SPREAD"
-                    running[remote.options(scheduling_strategy=strategy).remote(shared, task, cores)] = number, turn
+                    memory = min(most_memory, _stated("working_memory", task) or 0)
+                    placed = remote.options(scheduling_strategy=strategy, memory=memory)
+                    running[placed.remote(shared, task, cores)] = number, turn
                 while running:
                     finish_one()
             finally:
@@ -115,8 +119,8 @@ def cluster_map(least_tasks: float, networks: Settings | None = None, beside: bo
         yield ClusterMap(stack, least_tasks, networks, beside)
 
 
-def _slot_of(task: object) -> int | None:
-    return getattr(task[0] if type(task) is tuple and task else task, "slot", None)
+def _stated(name: str, task: object) -> int | None:
+    return getattr(task[0] if type(task) is tuple and task else task, name, None)
 
 
 def _call[Task, Result](function: Callable[[Task], Result], task: Task, cores: int) -> Result:

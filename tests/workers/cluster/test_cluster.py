@@ -76,6 +76,18 @@ def test_a_task_that_always_kills_its_worker_is_a_clear_error(cluster):
         run(os._exit, [1])
 
 
+def test_tasks_that_together_need_more_memory_than_a_node_has_take_turns():
+    def span(_):
+        started = time.time()
+        time.sleep(2)
+        return started, time.time()
+
+    with cluster_map(least_tasks=1) as run:
+        run(span, range(2))  # so that two workers are waiting
+        first, second = sorted(run(span, [SimpleNamespace(working_memory=1 << 50)] * 2))
+    assert first[1] <= second[0]
+
+
 def test_grouping_searches_on_the_cluster(cluster, gallery, monkeypatch):
     monkeypatch.setattr("workers.cluster.mapping._WORTH_ACTORS", 1)
     monkeypatch.setattr("index.search.searcher.ShardSet", None)  # so that this process cannot search
