@@ -17,7 +17,7 @@ from index.files import file_errors
 from index.objects.blobs import scratch_for
 from index.objects.interface import Objects
 from index.tables.keys import places_of
-from index.tables.parquet import USUAL_GROUP_ROWS, keys_within, read_file
+from index.tables.parquet import USUAL_GROUP_ROWS, forget_footer, keys_within, read_file
 from schemas.arrays import Ints
 from schemas.log import TableFile
 from schemas.snapshot import Snapshot
@@ -76,3 +76,4 @@ class MappedFiles:
                 copy.flush()
                 mapped = mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ, trackfd=False)
         self._copies[file] = list(pa.ipc.open_stream(pa.py_buffer(mapped)))
+        forget_footer(file)

@@ -25,7 +25,7 @@ _COMPRESSED = "photo", "identity", "label", "name", "version", "error", "serial"
 _TINY_FILE = 16  # rows, for which starting a compressor is not worth its time
 _READ_BYTES = 32 << 20  # of a file that are read at a time
 _LOOKUP_BYTES = 4 << 20  # the same in a look-up, which reads many files at once and keeps few rows
-_CACHED_GROUPS = 16_384  # row groups whose footer metadata is cached, at a few kB each
+_CACHED_GROUPS = 16_384  # row groups whose footer metadata is cached, at 5 to 20 kB each
 _GROUPS_A_FOOTER = 24  # a file's schema takes the memory of so many
 _CACHED_KEYS = 2 << 20
 FEW_KEYS = 128  # a look-up of so few is mostly answered from the cached keys
@@ -119,6 +119,12 @@ def read_file(
         ) from None
 
 
+def forget_footer(file: TableFile) -> None:
+    """Drop the cached footer of a file that this process will not look in again."""
+    with _footers_lock:
+        _footers.pop(file.sha256, None)
+
+
 def keys_within(file: TableFile, keys: Ints) -> Ints:
     """Those of the sorted keys that the file may hold, going by the bounds that the log has for it."""
     lowest, highest = _bounds(file)
@@ -174,11 +180,11 @@ class _Footer(NamedTuple):
     highest: Ints  # the last key of each row group
 
 
-@cached(
-    LRUCache(_CACHED_GROUPS, getsizeof=lambda footer: len(footer.lowest) + _GROUPS_A_FOOTER),
-    key=lambda _, file: file.sha256,
-    lock=threading.Lock(),
-)
+_footers = LRUCache[str, _Footer](_CACHED_GROUPS, getsizeof=lambda footer: len(footer.lowest) + _GROUPS_A_FOOTER)
+_footers_lock = threading.Lock()
+
+
+@cached(_footers, key=lambda _, file: file.sha256, lock=_footers_lock)
 def _footer(objects: Objects, file: TableFile) -> _Footer:
     """The file's footer. Cached, since a large file's takes ten times as long to read as the row group it leads to."""
     with objects.open(file.name, file.size) as source:

@@ -15,7 +15,7 @@ from index.gallery.status import gallery_status
 from index.objects.blobs import scratch_for
 from index.objects.folder import Folder
 from index.objects.opening import open_gallery
-from index.tables import compaction, mapped
+from index.tables import compaction, mapped, parquet
 from index.tables.draft import Draft
 from index.tables.job import Job
 from index.tables.keys import distinct, keys_of, places_of
@@ -112,6 +112,7 @@ def test_a_file_that_is_looked_in_again_and_again_is_copied_and_gives_the_same_r
         assert [look_up(view_of(objects).through(copies)) for _ in range(4)] == [(expected, 1)] * 4
     assert [look_up(view_of(objects).through(copies)) for _ in range(2)] == [(expected, 1), (expected, 0)]
     assert not any(scratch_for(objects, "job").iterdir())
+    assert not any(file.sha256 in parquet._footers for file in copies._copies)
 
     with Job(objects) as job:
         compaction.merge(job, job.head.table("photos"))
