@@ -74,7 +74,7 @@ def sface_shaped(models, folder):
     return folder
 
 
-def facedex(photos, models):
+def facedex(photos, models, first=FEW):
     from facedex import Gallery
     from index.tables.view import View
 
@@ -97,8 +97,8 @@ def facedex(photos, models):
                         boxes[int(Path(row["photo"]).stem)].append(row["box"])
         return seconds, boxes
 
-    (few, _), (whole, boxes) = run(photos[:FEW]), run(photos)
-    return (len(photos) - FEW) / (whole - few), boxes
+    (few, _), (whole, boxes) = run(photos[:first]), run(photos)
+    return (len(photos) - first) / (whole - few), boxes
 
 
 def _start(name, models, warm_up, ready):
@@ -149,6 +149,7 @@ def main():
     models = options.data / "models"
     if options.sface:
         models = sface_shaped(models, options.sface.resolve())
+    facedex(sorted(options.data.glob("data/lfw/*/*"))[:4], models, 2)  # a machine's first run checks the pack
     truth = json.loads((options.data / "data/scenes-boxes.json").read_text())
     print("| Photos | Pipeline | Photos/s | Range | Faces a photo, and share found | facedex is |")
     for title, photos in photo_sets(options.data / "data").items():
