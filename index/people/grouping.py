@@ -137,6 +137,8 @@ class Grouper:
                 if not self._commit(new, serials.stop):
                     break
                 grouped += len(new.seeds.faces)
+                if later:
+                    memory.give_back()
                 ahead, serials = coming.result() if coming else None, later
                 self._view()
         return grouped
@@ -185,7 +187,6 @@ class Grouper:
         if not self._job.commit_grouping(batch.edit(), covers):
             return False
         compact(self._job, run=self._run)
-        memory.give_back()
         self._advance(faces)
         return True
 
