@@ -42,7 +42,7 @@ class Embedder:
             onnx = dlib_onnx(onnx, cache) if pack.layout == "dlib" else facenet_onnx(onnx, cache, is_published)
         self.onnx, self.feed, self.layout = onnx, feed, pack.layout
         self.half = bool(engine.half) and _bears_half(engine, onnx, feed, cache)
-        fastest = engine.in_integers(onnx, feed, cache) if pack.layout == "arcface" else onnx
+        fastest = engine.fastest(onnx, feed, cache, may_round=True) if pack.layout == "arcface" else onnx
         self._network = engine.load(fastest, replace(feed, half=self.half))
         self.side = feed.side or 0
         outputs = self._network([np.zeros((self.side, self.side, 3), np.uint8)])

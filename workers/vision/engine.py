@@ -33,8 +33,11 @@ class Engine(Protocol):
     dear_calls: bool  # whether the overhead of a call makes even small networks worth batching across photos
     half: str | None  # the 16-bit type that the engine is faster in, if there is one
 
-    def in_integers(self, onnx: Path, feed: Feed, cache: Path) -> Path:
-        """An ArcFace-layout embedder partly in 8 bits, where that is faster and keeps its vectors. Else `onnx`."""
+    def fastest(self, onnx: Path, feed: Feed, cache: Path, may_round: bool) -> Path:
+        """The form of a network to load on this machine, which may be `onnx` itself.
+
+        An ArcFace-layout embedder `may_round`: it may run partly in 8 bits, if that keeps its vectors.
+        """
 
     def load(self, onnx: Path, feed: Feed) -> Network: ...
 

@@ -4,7 +4,7 @@ import logging
 import platform
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +21,7 @@ _OnBatch = Callable[[Pixels], list[Floats]]  # from (batch, height, width, 3)
 _BATCH_PIXELS = 8 * 128 * 128  # in one call; more spill out of the processor's cache
 # A light embedder is a tenth faster in fixed batches of four, and cheap to compile a second time for the rest.
 _LIGHT_BYTES, _LIGHT_BATCH, _FACE_SIDE = 16 << 20, 4, 112
+_USUAL_SCAN = 1, 320, 480, 3
 _INT8_METHOD = 1  # raise this when int8.py changes its results
 
 logger = logging.getLogger(__name__)
@@ -42,9 +43,30 @@ class OpenVinoEngine:
         }
         # OpenVINO defaults to bfloat16 where the processor has instructions for it.
         self.half = "bfloat16" if self._core.get_property("CPU", "INFERENCE_PRECISION_HINT") == ov.Type.bf16 else None
-        self.int8 = not self.half and platform.machine() == "x86_64"
+        self.tunes = not self.half and platform.machine() == "x86_64"  # whether it tries other forms of a network
+
+    def fastest(self, onnx: Path, feed: Feed, cache: Path, may_round: bool) -> Path:
+        def choose(choice: Path) -> None:
+            from workers.vision import kernels
+
+            shape = (_LIGHT_BATCH, feed.side, feed.side, 3) if feed.side else _USUAL_SCAN
+            images = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
+            calls = [partial(self._batched(onnx, feed), images)]  # first, since it gives a clear error for a bad file
+            kernels.write_blocked(self._core.read_model(onnx), forms["blocked"])
+            calls.append(partial(self._batched(forms["blocked"], feed), images))
+            if may_round and (rounded := self.in_integers(onnx, feed, cache)) != onnx:
+                calls.append(partial(self._batched(rounded, feed), images))
+            choice.write_text([*forms, "rounded"][kernels.quickest(calls)])
+
+        if not self.tunes:
+            return onnx
+        stem = cache / "onnx" / f"{weights_digest(onnx)[:16]}-{ov.get_version().partition('-')[0]}"
+        forms = {"plain": onnx, "blocked": Path(f"{stem}-blocked.xml")}
+        return forms.get(cached(Path(f"{stem}.fastest"), choose).read_text()) or self.in_integers(onnx, feed, cache)
 
     def in_integers(self, onnx: Path, feed: Feed, cache: Path) -> Path:
+        """An ArcFace-layout embedder partly in 8 bits, or `onnx` if that would change its vectors."""
+
         def write(target: Path) -> None:
             from workers.vision.int8 import quantise
             from workers.vision.samples import varied_crops
@@ -56,8 +78,6 @@ class OpenVinoEngine:
             run = self._compiled(network, replace(feed, batch=1), names)
             return (run(crop[None]) for crop in crops)
 
-        if not self.int8:
-            return onnx
         path = cached(cache / "onnx" / f"{weights_digest(onnx)[:16]}-int8-{_INT8_METHOD}.onnx", write)
         return path if path.stat().st_size else onnx
 
@@ -78,7 +98,8 @@ class OpenVinoEngine:
         return run
 
     def _batched(self, onnx: Path, feed: Feed) -> _OnBatch:
-        light = not feed.batch and (feed.side or 0) >= _FACE_SIDE and onnx.stat().st_size < _LIGHT_BYTES
+        weights = onnx.with_suffix(".bin") if onnx.suffix == ".xml" else onnx
+        light = not feed.batch and (feed.side or 0) >= _FACE_SIDE and weights.stat().st_size < _LIGHT_BYTES
         usual = self._compiled(onnx, replace(feed, batch=1) if light else feed)
         full = cache(lambda: self._compiled(onnx, replace(feed, batch=_LIGHT_BATCH)))
 

@@ -39,7 +39,7 @@ class TorchEngine:
             self._graphs = CudaGraphs() if on_gpu else None
         self._call_pixels = _CALL_PIXELS
 
-    def in_integers(self, onnx: Path, feed: Feed, cache: Path) -> Path:
+    def fastest(self, onnx: Path, feed: Feed, cache: Path, may_round: bool) -> Path:
         return onnx
 
     def load(self, onnx: Path, feed: Feed) -> Network:

@@ -43,7 +43,8 @@ class YuNet:
     sure_score = 0.9
 
     def __init__(self, engine: Engine, onnx: Path, cache: Path) -> None:
-        self._scan = engine.load_scanner(yunet_onnx(onnx, cache, _STRIDES), Feed(), _STRIDES[-1], padded=True)
+        network = engine.fastest(yunet_onnx(onnx, cache, _STRIDES), Feed(), cache, may_round=False)
+        self._scan = engine.load_scanner(network, Feed(), _STRIDES[-1], padded=True)
 
     def detect(self, photos: Sequence[Picture], min_faces: Sequence[float]) -> list[Detections]:
         scales = [_scale_for(photo.long_side, min_face) for photo, min_face in zip(photos, min_faces, strict=True)]

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from tests.photos import astronaut, encoded, hopper
+from workers.vision import kernels
 from workers.vision.conversion import export_onnx
 from workers.vision.embedder import FEEDS, Embedder
 from workers.vision.geometry import Detections
@@ -18,9 +19,9 @@ from workers.vision.photo import Photo
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="8 bits are used on x86-64 only")
 
 
-def engine_with(int8):
+def engine_with(tunes):
     engine = OpenVinoEngine(1)
-    engine.half, engine.int8 = None, int8
+    engine.half, engine.tunes = None, tunes
     return engine
 
 
@@ -29,9 +30,13 @@ def layers_in_8_bits(network, cache):
     return sum(node.op_type == "FakeQuantize" for node in onnx.load(path, format="protobuf").graph.node)
 
 
-def test_most_of_a_real_network_runs_in_8_bits_and_keeps_its_vectors_of_colour_photos(test_data, cache, dlib):
+def test_most_of_a_real_network_runs_in_8_bits_and_keeps_its_vectors_of_colour_photos(
+    test_data, tmp_path, dlib, monkeypatch
+):
+    monkeypatch.setattr(kernels, "quickest", lambda calls: len(calls) - 1)
+    cache = tmp_path / "cache"
     pack = find_pack(str(test_data / "models/mobilefacenet"))
-    exact, rounded = (Embedder(pack, engine_with(int8), cache) for int8 in (False, True))
+    exact, rounded = (Embedder(pack, engine_with(tunes), cache) for tunes in (False, True))
     paths = sorted((test_data / "data/lfw").glob("B*/*_0001.jpg"))[:30]
     photos = [Photo(data) for data in (encoded(astronaut()), encoded(hopper()), *map(Path.read_bytes, paths))]
     crops = exact.crops(photos, Detections.joined([faces[:1] for faces in dlib.detect(photos)]))

@@ -30,7 +30,7 @@ def embedder_and_crops(pack, dlib, cache, bfloat16=False):
     engine = open_engine(Device.CPU, 1)
     if bfloat16 and not engine.half:
         pytest.skip("needs a processor with bfloat16")
-    engine.half, engine.int8 = "bfloat16" if bfloat16 else None, False
+    engine.half, engine.tunes = "bfloat16" if bfloat16 else None, False
     embedder = Embedder(pack, engine, cache)
     photos = [Photo(encoded(image)) for image in (astronaut(), hopper(), portrait(1))]
     return embedder, embedder.crops(photos, Detections.joined([faces[:1] for faces in dlib.detect(photos)]))
@@ -207,7 +207,7 @@ def test_the_default_pack_downloads_and_runs(hub, test_data, tmp_path, mobilefac
     pipeline = Pipeline(replace(pack, embedder=embedder), tmp_path)
 
     engine = open_engine(Device.CPU, 1)
-    engine.int8 = False  # each file would be rounded in its own way
+    engine.tunes = False  # each file would be rounded in its own way
     both = (Pipeline(each._pack, each._cache, engine) for each in (pipeline, mobilefacenet))
     (ours,), (same_weights,) = (each.process([encoded(hopper())], Quality.OFF) for each in both)
     assert ours.vectors[0] @ same_weights.vectors[0] > 0.9999

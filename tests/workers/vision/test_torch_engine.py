@@ -41,7 +41,7 @@ class Compared(NamedTuple):
 
 def reference_for(device):
     engine = TorchEngine("cpu") if device == "cuda" else open_engine(Device.CPU, 1)
-    engine.half, engine.int8 = None, False
+    engine.half, engine.tunes = None, False
     return engine
 
 
