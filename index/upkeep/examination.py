@@ -11,11 +11,11 @@ from index.parallel import MapFunction, in_parts, in_parts_of
 from index.people.grouping import COLUMNS, next_serials, searchable_among
 from index.people.neighbours import leads_among, lists_to_scan, neighbours_of, scanning
 from index.search.upkeep import upkeep_searcher
-from index.tables.compaction import swap
+from index.tables.compaction import rewritten, swap
 from index.tables.job import Job
 from index.tables.keys import among, distinct
-from index.tables.parquet import ints, kept, write_file
-from index.tables.segments import Edit, Segment, file_name, write_segment
+from index.tables.parquet import ints, kept
+from index.tables.segments import Edit, Segment, write_segment
 from index.tables.view import Stretch, View
 from index.upkeep.duplicates import SamePicture, fold, in_series, worth_comparing
 from index.upkeep.review import Doubts, Review
@@ -69,11 +69,18 @@ def examine(job: Job, run: MapFunction, same_picture: SamePicture, summary: Clea
     done: set[TableFile] = set()
     while files := _next_lead_files(job, view.snapshot.next_serial, done):
         leads = pa.concat_tables(job.view.rows_of((Stretch(file, range(file.rows), 0) for file in files), LEADS.names))
-        spent = is_spent(leads)
-        pairs = worth_comparing(job.view, kept(leads, spent & (ints(leads, "kind") == Lead.COPY)), run)
+        spent = kept(leads, is_spent(leads))
+        done.update(files)
+        if not len(spent):
+            continue
+        # Nearly all leads are spent, so rewriting their files costs less than tombstones would.
+        without_spent = View(job.objects, job.head, distinct(job.view.dead, ints(spent, "serial")))
+        left = rewritten(without_spent, job.id, files)
+        pairs = worth_comparing(job.view, kept(spent, ints(spent, "kind") == Lead.COPY), run)
         for some in in_parts(_in_commits(in_series(pairs)), _FOLDS_A_COMMIT):
             summary.duplicates_folded += _fold(job, run, same_picture, some)
-        done.update(files, _keep_only(job, files, leads.filter(~spent)) if spent.any() else ())
+        swap(job, files, left)
+        done.update(left)
 
 
 def open_findings(view: View) -> tuple[list[LikelyMerge], list[Misfit], list[SamePerson]]:
@@ -102,13 +109,6 @@ def _next_lead_files(job: Job, until: int, done: set[TableFile]) -> list[TableFi
         set(job.head.table("leads", range(until))) - done, key=lambda file: (file.serials.start, file.buckets)
     )
     return next(in_parts_of(files, (file.rows for file in files), _LEADS_AT_ONCE), [])
-
-
-def _keep_only(job: Job, files: list[TableFile], leads: pa.Table) -> list[TableFile]:
-    """Replace the files with one that has these of their leads. Nearly all go, so tombstones would cost more."""
-    new = [write_file(job.objects, file_name(job.id, "leads.parquet"), "leads", leads)] if len(leads) else []
-    swap(job, files, new)
-    return new
 
 
 def _open_leads(view: View) -> tuple[pa.Table, pa.Table, pa.Table]:
