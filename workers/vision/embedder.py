@@ -41,9 +41,13 @@ class Embedder:
             is_published = isinstance(pack.embedder, Download)
             onnx = dlib_onnx(onnx, cache) if pack.layout == "dlib" else facenet_onnx(onnx, cache, is_published)
         self.onnx, self.feed, self.layout = onnx, feed, pack.layout
-        self.half = bool(engine.half) and _bears_half(engine, onnx, feed, cache)
-        fastest = engine.fastest(onnx, feed, cache, may_round=True) if pack.layout == "arcface" else onnx
-        self._network = engine.load(fastest, replace(feed, half=self.half))
+
+        def form_for(half: bool) -> tuple[Path, Feed]:
+            its = replace(feed, half=half)
+            return engine.fastest(onnx, its, cache, may_round=True) if pack.layout == "arcface" else onnx, its
+
+        self.half = bool(engine.half) and _bears_half(engine, onnx, *form_for(True), cache)
+        self._network = engine.load(*form_for(self.half))
         self.side = feed.side or 0
         outputs = self._network([np.zeros((self.side, self.side, 3), np.uint8)])
         if outputs[0].size != outputs[0].shape[1]:
@@ -67,16 +71,20 @@ class Embedder:
         return units
 
 
-def _bears_half(engine: Engine, onnx: Path, feed: Feed, cache: Path) -> bool:
-    """Whether 16 bits give the same vectors. Measured once, on noise, which rounding disturbs more than faces."""
+def _bears_half(engine: Engine, onnx: Path, form: Path, feed: Feed, cache: Path) -> bool:
+    """Whether this form of the network gives the same vectors in 16 bits.
+
+    It is measured once, on noise, which rounding disturbs more than faces.
+    """
 
     def measure(target: Path) -> None:
         noise = np.random.default_rng(0).integers(256, size=(3, feed.side or 0, feed.side or 0, 3), dtype=np.uint8)
-        exact, rounded = (engine.load(onnx, replace(feed, half=half))([*noise])[0].ravel() for half in (False, True))
+        networks = engine.load(onnx, replace(feed, half=False)), engine.load(form, feed)
+        exact, rounded = (network([*noise])[0].ravel() for network in networks)
         with np.errstate(all="ignore"):  # a broken network gives NaN, which fails the comparison
             target.write_text(str(exact @ rounded / np.linalg.norm(exact) / np.linalg.norm(rounded)))
 
-    agreement = cached(cache / "onnx" / f"{weights_digest(onnx)[:16]}.{engine.half}", measure)
+    agreement = cached(cache / "onnx" / f"{weights_digest(onnx)[:16]}{form.suffix}.{engine.half}", measure)
     return float(agreement.read_text()) >= _LEAST_AGREEMENT
 
 

@@ -11,8 +11,11 @@ import openvino as ov
 _LEAST_ROUNDS, _SECONDS = 3, 1.5
 _WORTH_A_CHANGE = 0.96  # of the time
 
-# oneDNN's kernels for channels in blocks of eight. By default it takes those for channels last.
-_BLOCKED = {"Convolution": "cpu:jit_avx2_1x1,cpu:jit_avx2", "GroupConvolution": "cpu:jit_avx2_dw"}
+# oneDNN's kernels for channels in blocks, the widest first. By default it takes those for channels last.
+_BLOCKED = {
+    "Convolution": "cpu:jit_avx512_1x1,cpu:jit_avx512,cpu:jit_avx2_1x1,cpu:jit_avx2",
+    "GroupConvolution": "cpu:jit_avx512_dw,cpu:jit_avx2_dw",
+}
 
 
 def write_blocked(model: ov.Model, target: Path) -> None:

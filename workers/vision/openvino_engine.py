@@ -43,7 +43,7 @@ class OpenVinoEngine:
         }
         # OpenVINO defaults to bfloat16 where the processor has instructions for it.
         self.half = "bfloat16" if self._core.get_property("CPU", "INFERENCE_PRECISION_HINT") == ov.Type.bf16 else None
-        self.tunes = not self.half and platform.machine() == "x86_64"  # whether it tries other forms of a network
+        self.tunes = platform.machine() == "x86_64"  # whether it tries other forms of a network
 
     def fastest(self, onnx: Path, feed: Feed, cache: Path, may_round: bool) -> Path:
         def choose(choice: Path) -> None:
@@ -54,13 +54,14 @@ class OpenVinoEngine:
             calls = [partial(self._batched(onnx, feed), images)]  # first, since it gives a clear error for a bad file
             kernels.write_blocked(self._core.read_model(onnx), forms["blocked"])
             calls.append(partial(self._batched(forms["blocked"], feed), images))
-            if may_round and (rounded := self.in_integers(onnx, feed, cache)) != onnx:
+            if may_round and not self.half and (rounded := self.in_integers(onnx, feed, cache)) != onnx:
                 calls.append(partial(self._batched(rounded, feed), images))
             choice.write_text([*forms, "rounded"][kernels.quickest(calls)])
 
         if not self.tunes:
             return onnx
-        stem = cache / "onnx" / f"{weights_digest(onnx)[:16]}-{ov.get_version().partition('-')[0]}"
+        version, bits = ov.get_version().partition("-")[0], 16 if feed.half else 32
+        stem = cache / "onnx" / f"{weights_digest(onnx)[:16]}-{version}-{bits}"
         forms = {"plain": onnx, "blocked": Path(f"{stem}-blocked.xml")}
         return forms.get(cached(Path(f"{stem}.fastest"), choose).read_text()) or self.in_integers(onnx, feed, cache)
 

@@ -4,12 +4,16 @@ from functools import partial
 import numpy as np
 import openvino as ov
 import pytest
+import torch
 
 from schemas.options import Quality
 from tests.photos import astronaut, encoded, hopper
 from workers.vision import kernels
+from workers.vision.embedder import Embedder
+from workers.vision.geometry import Detections
 from workers.vision.openvino_engine import OpenVinoEngine
 from workers.vision.packs import find_pack
+from workers.vision.photo import Photo
 from workers.vision.pipeline import Pipeline
 
 
@@ -46,4 +50,16 @@ def test_blocked_kernels_are_chosen_once_and_find_the_same_faces(test_data, tmp_
     config = {"PERF_COUNT": True, "INFERENCE_PRECISION_HINT": "f32"}
     request = ov.Core().compile_model(detector, "CPU", config).create_infer_request()
     request.infer(np.zeros(request.get_input_tensor().shape, np.float32))
-    assert "jit_avx2_1x1_f32" in {layer.exec_type for layer in request.profiling_info}
+    assert {"jit_avx2_1x1_f32", "jit_avx512_1x1_f32"} & {layer.exec_type for layer in request.profiling_info}
+
+
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="bfloat16 needs AVX-512, at least")
+def test_blocked_kernels_keep_the_vectors_in_bfloat16(test_data, tmp_path, monkeypatch):
+    monkeypatch.setattr(kernels, "quickest", lambda _: 1)
+    pack, plain, tuned = find_pack(str(test_data / "models/mobilefacenet")), OpenVinoEngine(1), OpenVinoEngine(1)
+    plain.half, plain.tunes, tuned.half = None, False, "bfloat16"
+    exact, blocked = Pipeline(pack, tmp_path, plain), Embedder(pack, tuned, tmp_path)
+    photos = [Photo(path.read_bytes()) for path in sorted((test_data / "data/lfw").glob("B*/*_0001.jpg"))[:20]]
+    crops = exact.embedder.crops(photos, Detections.joined([faces[:1] for faces in exact.detect(photos)]))
+    assert blocked.half
+    assert np.vecdot(blocked.embed(crops), exact.embedder.embed(crops)).min() > 0.9995
