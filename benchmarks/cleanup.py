@@ -6,7 +6,7 @@
 `quality` adds 500 copies to LFW: half re-saved at JPEG quality 60 to 90, half resized to between 60% and 150%. It
 also swaps the labels of 50 photos, in pairs, among people who have three photos or more. `speed` takes a gallery that
 `benchmarks.index` has built, and times a first cleanup, a full reindex, and a cleanup after 1% more faces. With
-those come 500 copies at a cosine of 0.985, and 500 new photos of known people under a second name.
+those come 500 copies at a cosine of 0.985, and a fourth photo of each of 500 named people, under a second name.
 """
 
 import argparse
@@ -83,17 +83,21 @@ def speed(original):
 
     with tempfile.TemporaryDirectory(dir=original.parent) as folder:
         gallery = shutil.copytree(original, Path(folder, "gallery"), copy_function=os.link)
-        show("first cleanup, which groups", "cleanup")
+        with Job(open_objects(str(gallery))) as job:
+            faces, source = job.head.faces, Faces(job.head.recipe.dimension)
+            people, photos = source.block(2 + faces // BLOCK, 4 * PLANTED)
+            is_later = np.arange(len(photos)) % 4 == 3
+            known = [f"person {number}" for number in people[~is_later] - people[0]]
+            import_rows(job, rows_of(photos[~is_later], identities=known, folder="/known"))
+        show("first cleanup", "cleanup")
         show("full reindex", "reindex", "--full")
         with Job(open_objects(str(gallery))) as job:
-            faces = job.head.faces
-            source = Faces(job.head.recipe.dimension)
             vectors = source.block(1 + faces // BLOCK, min(BLOCK, faces // 100))[1]
             store(job, vectors, np.arange(faces, faces + len(vectors)))
             copies = unit(0.985 * source.block(1)[1][:PLANTED] + 0.173 * source.strangers(PLANTED))
             import_rows(job, rows_of(copies, folder="/copies"))
             names = [f"again {number}" for number in range(PLANTED)]
-            import_rows(job, rows_of(source.mated_probes(PLANTED)[1], identities=names, folder="/again"))
+            import_rows(job, rows_of(photos[is_later], identities=names, folder="/again"))
         summary = show("cleanup, 1% new", "cleanup")
         twice = {name for pair in summary["same_person"] for name in pair["identities"]} & set(names)
         print(f"of {PLANTED} each: {summary['duplicates_folded']} copies folded, {len(twice)} second names reported")

@@ -195,7 +195,7 @@ def scale(photos, pack, stack):
     for at in range(0, 140, 20):
         source = copied(photos[at : at + 20], Path("source").absolute())
         names = [str(source / path.parent.name / path.name) for path in photos[at : at + 20]]
-        times.append([timed(ingest_events, str(source), gallery, names)[1] for gallery in galleries])
+        times.append([timed(ingest_events, str(source), Settings.load(gallery=each), names)[1] for each in galleries])
     print("10,000 rows {:.2f} s, 10 million {:.2f} s".format(*np.median(times[1:], axis=0)))
 
 
